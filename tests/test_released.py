@@ -1,13 +1,11 @@
 """What users made with the first release still opens, and a seeded run still gives its results."""
 
-import json
 from pathlib import Path
 
 import pytest
 import torch
 from support import released
 from support.oracle import assert_close
-from support.regression import regression_trainer
 
 STORED = Path(__file__).parent / "stored"
 
@@ -44,13 +42,3 @@ def test_pickles_open_and_work():
     assert (old["clipping"], old["phase"]) == (new["clipping"], new["phase"])
     assert old["report"].epsilon == pytest.approx(new["report"].epsilon) and "Poisson" in str(old["report"])
     assert old["verification"].exact and "One example at a time" in str(old["verification"])
-
-
-def test_a_new_checkpoint_has_the_keys_of_format_1(tmp_path):
-    def keys(folder):
-        content = json.loads((folder / "checkpoint.json").read_text("utf-8"))
-        state = content["state"].keys() - {"independence", "provenance"}  # which are optional
-        return [sorted(own) for own in (content, content["plan"], content["ledger"], state)]
-
-    regression_trainer().save(tmp_path)
-    assert keys(tmp_path) == keys(STORED / "format-1")

@@ -53,14 +53,15 @@ def drawn(monkeypatch):
     return seen
 
 
-def test_format_1():
+def test_the_json():
     content = parsed(report_of())
     assert content.pop("versions")["training"]["torch"].split("+")[0] == torch.__version__.split("+")[0]
     assert {"tuning", "diagnostics", "dataset_size"} <= content.pop("not_covered").keys()
     assert {"unit", "public_start", "secret_key", "fixed_plan"} <= content.pop("assumptions").keys()
     assert content.pop("trust_model").startswith("Central") and content.pop("date")
     assert content == {
-        "format": 1,
+        "format": 3,
+        "backend": "not recorded",
         "epsilon_alone": content["epsilon"],
         "attack": {"false_alarm_rate": 0.01, "hit_rate": pytest.approx(0.03, abs=0.005)},
         "description": {"dataset": None, "curator": None, "purpose": None, "item": None},

@@ -17,7 +17,9 @@ import hushgrad
 SOURCE = Path(hushgrad.__file__).parent
 # Each may import from earlier lines only. Names on one line are one part, or do not touch.
 LAYERS = [
-    "_version _errors _rounding _torch_private _torch_compiler _shards _state_keys _moved",
+    "_version _errors _rounding _shards _state_keys _moved",
+    "_torch_names",
+    "_torch_private _torch_compiler",
     "_precision _trees _accounting",
     "_extras _devices _batch_norm _adapters losses accounting",
     "_kernels _files",

@@ -1,7 +1,13 @@
 """A change in one of torch's private names shows here, and not as a puzzling failure elsewhere."""
 
+import ast
+import pkgutil
+import subprocess
+import sys
 from datetime import timedelta
+from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 from support.ranks import environment
@@ -9,7 +15,40 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.fx.experimental.proxy_tensor import make_fx
 
+import hushgrad
+from hushgrad import _torch_names as names
 from hushgrad import _torch_private as private
+
+
+def test_every_private_name_is_listed():
+    tables = names.NAMES, names.DISTRIBUTED_NAMES, names.COMPILER_NAMES, names.INSTANCE_NAMES
+    text = " ".join(f"{owner} {members}" for table in tables for owner, members in table.items())
+    listed = set(text.replace(".", " ").replace(":", " ").split())
+    # Our own, one that may be absent, and those of the FSDP2 of versions that can no longer change.
+    listed |= {"_hook", "_module", "_timeout", "_get_fsdp_state", "_state_ctx", "_fsdp_param_group"}
+    listed |= {"_training_state", "_root_post_backward_final_callback"}
+    for file in ("_torch_private.py", "_torch_compiler.py"):
+        tree = ast.parse(Path(private.__file__).with_name(file).read_text("utf-8"))
+        used = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
+        assert {name for name in used if name[0] == "_" and name[1] != "_"} <= listed
+    for table in tables[:3]:
+        names.require_names(table)
+
+
+@pytest.mark.parametrize("name", ["torch._chunk_cat", "torch._C._has_storage", "torch.nn.Module._apply"])
+def test_a_trainer_refuses_by_name_a_torch_that_lacks_one(name, monkeypatch):
+    owner, _, member = name.rpartition(".")
+    model = nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters())
+    monkeypatch.delattr(pkgutil.resolve_name(owner), member)
+    with pytest.raises(hushgrad.HushgradError, match=f"relies on {name}, which torch"):
+        hushgrad.PrivateTrainer(model, optimizer, [1.0], print, batch_size=1, steps=1, epsilon=1)
+
+
+def test_a_name_that_is_gone_from_the_start_is_refused_too():
+    program = "import torch, hushgrad; del torch._foreach_add_; hushgrad.PrivateTrainer"
+    failed = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
+    assert "HushgradError: hushgrad relies on torch._foreach_add_" in failed.stderr
 
 
 def test_operators_tell_their_name_and_what_they_write():

@@ -1,47 +1,39 @@
-"""Moving tensors between the host and a device without waiting for it, and seeding its generator."""
+"""Moving tensors between the host and a device without waiting for it, its free memory, and its generator."""
 
 import contextlib
-import itertools
+import os
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor
 
 from hushgrad._trees import is_column, replaced
 
-_kept: tuple[list[Tensor], Iterator[int]] | None = None
+
+def free_bytes(device: torch.device) -> int:
+    """What this process can still allocate. The ranks on one machine share the CPU's memory evenly."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    sharing, free = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), int(psutil.virtual_memory().available)
+    # A container may have a limit of its own. Without one, the file is missing or reads "max".
+    with contextlib.suppress(OSError, ValueError):
+        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+        free = min(free, limit - sharing * psutil.Process().memory_info().rss)
+    return free // sharing
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # torch's allocator for the CPU raises a plain RuntimeError.
+    is_of_cpu = isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
+    return is_of_cpu or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
     """`tensor` on `device`. A copy from memory that is not pinned would make the host wait for a GPU."""
-    if _kept is None:
-        return _uploaded(tensor, device)
-    uploads, places = _kept
-    if (place := next(places)) == len(uploads):
-        uploads.append(_uploaded(tensor, device))
-    return uploads[place]
-
-
-def is_keeping_uploads() -> bool:
-    return _kept is not None
-
-
-@contextlib.contextmanager
-def kept_uploads(uploads: list[Tensor]) -> Iterator[None]:
-    """Within the block, `upload` gives `uploads` in turn, and adds to them once they run out.
-
-    A CUDA graph holds only addresses. So the code that it records gets the constants that an earlier run uploaded.
-    """
-    global _kept
-    _kept = uploads, itertools.count()
-    try:
-        yield
-    finally:
-        _kept = None
-
-
-def _uploaded(tensor: Tensor, device: torch.device) -> Tensor:
     plain = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested
     if device.type == "cuda" and tensor.is_cpu and plain and tensor.is_contiguous():
         tensor = tensor.pin_memory()

@@ -24,6 +24,10 @@ class PeerError(HushgradError):
     """Another process raised."""
 
 
+class PeerOutOfMemoryError(PeerError):
+    """All the processes that raised had run out of memory."""
+
+
 class FallbackWarning(UserWarning):
     """Examples run one at a time: each with the loss that it has alone. A warnings filter can make this an error."""
 

@@ -11,7 +11,7 @@ _BESIDES = ("peft>=0.22", "accelerate>=1.3")
 _HF = ("transformers>=5.27,<6", *_BESIDES)
 PACKAGES = {
     "cuda": ("triton>=3.6",),
-    "finetune": (*_HF, "pandas>=2.2", "pyarrow>=15", "jinja2>=3.1", "psutil>=5.9", "filelock>=3.12"),
+    "finetune": (*_HF, "pandas>=2.2", "pyarrow>=15", "jinja2>=3.1", "filelock>=3.12"),
     "hf": ("transformers>=5.4,<6", *_BESIDES),
     "plot": ("matplotlib>=3.8",),
     "trl": (*_HF, "trl>=1.20,<1.21"),

@@ -6,12 +6,17 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-import torch._dynamo
-import torch._inductor
-from torch import Tensor, fx
-from torch._dispatch.python import enable_python_dispatcher
-from torch._higher_order_ops.wrap import tag_activation_checkpoint
+from torch import Tensor, fx, nn
 from torch.fx.experimental.proxy_tensor import make_fx
+
+from hushgrad._torch_names import COMPILER_NAMES, require_names
+
+require_names(COMPILER_NAMES)
+
+import torch._dynamo  # noqa: E402
+from torch._dispatch.python import enable_python_dispatcher  # noqa: E402
+from torch._higher_order_ops.wrap import tag_activation_checkpoint  # noqa: E402
+from torch._inductor import compile_fx  # noqa: E402
 
 # In Dynamo's graph, it takes a checkpointed block and the block's inputs.
 CHECKPOINT = tag_activation_checkpoint
@@ -47,18 +52,39 @@ def traced(function: Callable[..., Any], stand_ins: Sequence[Any]) -> fx.GraphMo
     return graph
 
 
-def inductor(graph: fx.GraphModule, inputs: Sequence[Any], repeats_eager_draws: bool) -> Callable[..., Any]:
-    """`graph` as kernels, from the cache on disk if they are there. Call it within Dynamo's backend."""
+def inductor(
+    graph: fx.GraphModule, inputs: Sequence[Any], repeats_eager_draws: bool, cuda_graphs: bool
+) -> Callable[..., Any]:
+    """`graph` as kernels, from the cache on disk if they are there. Call it within Dynamo's backend.
+
+    With `cuda_graphs`, each call overwrites the results of the one before.
+    """
     options = {
         "fallback_random": repeats_eager_draws,
         "size_asserts": False,  # Dynamo's guards have checked the sizes
         "cpp_wrapper": all(own.is_cpu for own in inputs if isinstance(own, Tensor)),
+        "triton.cudagraphs": cuda_graphs,
     }
     graph = copy.deepcopy(graph)  # Inductor changes it
     for node in graph.graph.find_nodes(op="placeholder"):
         node.meta.clear()  # else it would pass for an exported graph, whose inputs are never sizes
+
+    def with_weights_in_place(flat: fx.GraphModule, stand_ins: Sequence[Any], **settings: Any) -> Any:
+        """A CUDA graph would else keep a copy of each weight. The graph's constants come before its inputs."""
+        constants = len(stand_ins) - len(inputs)
+        weights = [constants + place for place, value in enumerate(inputs) if isinstance(value, nn.Parameter)]
+        settings["static_input_idxs"] = [*range(constants), *weights]
+        return compile_fx.compile_fx_inner(flat, stand_ins, **settings)
+
+    inner: Any = with_weights_in_place if cuda_graphs else compile_fx.compile_fx_inner
     with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
-        return torch._inductor.compile(graph, list(inputs), options)  # type: ignore[no-any-return]
+        kernels: Any = compile_fx.compile_fx(graph, list(inputs), inner, options)
+
+    def replayed(*values: Any) -> Any:
+        torch.compiler.cudagraph_mark_step_begin()
+        return kernels(*values)
+
+    return replayed if cuda_graphs else kernels
 
 
 def cause_of(error: BaseException, own: type[Exception]) -> str:

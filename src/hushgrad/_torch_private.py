@@ -1,4 +1,4 @@
-"""Every private PyTorch name that hushgrad uses. `tests/test_torch_private.py` pins each one."""
+"""Every private PyTorch name that hushgrad uses. `_torch_names` lists them, and their tests pin each one."""
 
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
@@ -11,8 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _pop_mode, _push_mode
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_map_with_path, tree_unflatten
+
+from hushgrad._torch_names import require_members, require_names
+
+require_names()
+
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _pop_mode, _push_mode  # noqa: E402
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_map_with_path, tree_unflatten  # noqa: E402
 
 __all__ = [
     "TorchDispatchMode",
@@ -131,6 +136,20 @@ def chosen_timeout(group: Any) -> timedelta | None:
     return None if timeout == default else timeout
 
 
+def reset_fsdp(root: Any) -> None:
+    """Make a model under FSDP2 ready for another pass, after one that was cut short. Reshard it afterwards."""
+    if hasattr(root, "reset_iter_state"):
+        root.reset_iter_state()
+        return
+    # Older versions of torch tidy up only at the end of a backward pass. A group that is past it reduces nothing.
+    state = root._get_fsdp_state()
+    for inner in state._state_ctx.all_states:
+        if group := inner._fsdp_param_group:
+            group._training_state = type(group._training_state).POST_BACKWARD
+    state._root_post_backward_final_callback()
+    state._state_ctx.iter_forward_root = None
+
+
 def active_ddp() -> Any:
     """The DistributedDataParallel module whose forward pass is running, if any."""
     return nn.parallel.DistributedDataParallel._get_active_ddp_module()
@@ -138,6 +157,7 @@ def active_ddp() -> Any:
 
 def pending_scale(scaler: torch.amp.GradScaler, optimizer: Optimizer) -> float | None:
     """What the gradients are still scaled by, or None if any is not finite. `scaler.update()` hears of that."""
+    require_members(scaler, "torch.amp:GradScaler")
     state = scaler._per_optimizer_states[id(optimizer)]
     is_scaled = state["stage"].name == "READY"
     if is_scaled:
@@ -191,6 +211,7 @@ def members(modules: list[nn.Module]) -> list[object]:
 
 def silent_twin(optimizer: Optimizer) -> Optimizer:
     """A shallow copy that shares the state, without step hooks or a scheduler's wrapper around `step`."""
+    require_members(optimizer, "torch.optim:Optimizer")
     twin = object.__new__(type(optimizer))
     vars(twin).update({name: value for name, value in vars(optimizer).items() if name != "step"})
     vars(twin).update(_optimizer_step_pre_hooks={}, _optimizer_step_post_hooks={})

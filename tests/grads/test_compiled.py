@@ -60,6 +60,30 @@ def test_operations_through_inductor(case):
     assert_step_is_exact(model.double(), wavy_loss, items, compile=True)
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_cuda_graphs_read_the_weights_in_place_and_follow_the_data(device, monkeypatch):
+    """Inductor records at the second call, and replays from the third. On a CPU it is only asked to."""
+    from torch._inductor import compile_fx, config
+
+    def listening(graph, inputs, **settings):
+        asked.append((config.triton.cudagraphs, [inputs[at].shape for at in settings["static_input_idxs"]]))
+        return inner(graph, inputs, **settings)
+
+    asked, inner = [], compile_fx.compile_fx_inner
+    monkeypatch.setattr(compile_fx, "compile_fx_inner", listening)
+    monkeypatch.setattr("torch._functorch.config.enable_autograd_cache", False)
+    model, items = nn.Linear(5, 3).to(device, torch.float64), floats(2, 5, count=8)
+    bound = splitting_bound(example_gradients(model, wavy_loss, items))
+    trainer = full_batch_trainer(model, wavy_loss, items, bound, micro_batch_size=4, compile="cuda-graph")
+    for step in range(3):
+        items[step].mul_(-2)
+        model.weight.data.mul_(1.1)
+        expected = clipped_sum(example_gradients(model, wavy_loss, items), bound)
+        trainer.step()
+        assert_close(released_sum(model, 8), expected)
+    assert (paths(trainer).compiled, asked) == (6, [(True, [(3, 5), (3,)])])
+
+
 @pytest.mark.heavy
 @pytest.mark.parametrize("name", ["gpt2", "llama"])
 def test_architectures_through_inductor(name):

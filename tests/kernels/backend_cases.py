@@ -1,10 +1,9 @@
 """Work that every backend must do alike."""
 
-from unittest import mock
-
 import torch
+from support.triton_backend import new_kernels
 
-from hushgrad._kernels import AdamBatch, Coefficients, Noise, add_noise, dispatch, row_noise
+from hushgrad._kernels import AdamBatch, Coefficients, Noise, add_noise, row_noise
 
 KEY = bytes(range(32))
 # Under (KEY, step 3, stream 5), this element's radius word is coarse, so it takes the tail's path.
@@ -75,5 +74,5 @@ def results(device="cpu"):
 
 
 def results_on(backend):
-    with mock.patch.object(dispatch, "backend_for", return_value=backend):
+    with new_kernels(backend):
         return results()

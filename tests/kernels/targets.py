@@ -3,6 +3,7 @@
 The backend is called as a step calls it, on tensors of real sizes, and compiles what it would have launched.
 """
 
+import functools
 import json
 import re
 import subprocess
@@ -17,7 +18,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from hushgrad._kernels import Geometry, Windows, cuda
-from hushgrad._kernels.cuda import tensor_cores, tiles
+from hushgrad._kernels.cuda import launching, tiles
+from hushgrad._kernels.guard import Guard
+from hushgrad._kernels.products import self_check
 from hushgrad._kernels.tasks import Kind
 
 F32, F64, BF16, F16 = torch.float32, torch.float64, torch.bfloat16, torch.float16
@@ -53,6 +56,9 @@ def products_cases(products, dtype):
         "products": lambda: products.example_products(*pair),
         "products of windows": lambda: products.convolution_gradients(*convolution, 1, True),
         "squares": lambda: products.squared_norms([dense]),
+        "squares of odd sizes, strides and addresses": lambda: products.squared_norms(
+            [dense[:, :1], dense[:, :7], dense[:, :32], dense[:, 1:33], dense[:, ::3], empty(8, 40)[:, :32]]
+        ),
         "weighted sum": lambda: products.add_dense(
             dense, empty(8, dtype=F64), empty(1 << 16, dtype=F32), False
         ),
@@ -62,6 +68,7 @@ def products_cases(products, dtype):
     }
 
 
+@functools.cache
 def facts(compiled):
     with tempfile.NamedTemporaryFile() as file:
         Path(file.name).write_bytes(compiled.asm["cubin"])
@@ -79,19 +86,23 @@ def compile_all(capability, arithmetics):
     )
     triton.runtime.driver.set_active(driver)
 
-    def launch(kernel, grid, *args, warps=4, stages=3):
-        found[f"{name}, {arithmetic}"] = facts(
-            kernel.warmup(*args, grid=grid, num_warps=warps, num_stages=stages)
-        )
+    def launch(kernel, grid, *args, warps, stages):
+        compiled = kernel.warmup(*args, grid=grid, num_warps=warps, num_stages=stages, **launching.OPTIONS)
+        binaries = variants.setdefault(launching.variant(kernel, args, warps, stages), set())
+        binaries.add(compiled.hash)
+        found[f"{name}, {arithmetic}"] = facts(compiled) | {"most binaries": max(map(len, variants.values()))}
+
+    variants = {}
 
     for arithmetic in arithmetics:
         torch.backends.fp32_precision = "tf32" if arithmetic == "tf32" else "ieee"
         torch.backends.cudnn.conv.fp32_precision = torch.backends.fp32_precision
         with (
-            mock.patch.object(tensor_cores, "launch", launch),
+            mock.patch.object(launching, "launch", launch),
+            mock.patch.object(self_check, "_require"),  # nothing runs, so no result is right
             mock.patch.object(tiles, "H100", tiles.Hardware(*HARDWARE[capability])),
         ):
-            cases = products_cases(cuda.products(torch.device("cpu")), getattr(torch, arithmetic, F32))
+            cases = products_cases(cuda.products(Guard(torch.device("cpu"))), getattr(torch, arithmetic, F32))
             for name in cases:
                 cases[name]()
 

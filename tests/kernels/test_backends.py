@@ -4,9 +4,10 @@ import sys
 
 import pytest
 import torch
+from support.triton_backend import new_kernels
 
 from hushgrad import FusedAdam
-from hushgrad._kernels import Noise, cpu, dispatch, plain
+from hushgrad._kernels import Noise, cpu, kernels_for, plain
 
 from . import backend_cases
 from .backend_cases import F64
@@ -38,11 +39,9 @@ def test_triton_gives_the_same_bits_in_its_interpreter():
 def test_the_slow_path_says_so_once(device_type, monkeypatch):
     monkeypatch.setitem(sys.modules, "hushgrad._kernels.cuda", None)
     monkeypatch.delattr("hushgrad._kernels.cuda", raising=False)
-    dispatch.backend_for.cache_clear()
-    with pytest.warns(RuntimeWarning, match="slower") as caught:
-        chosen = [dispatch.backend_for(name) for name in (device_type, device_type, "cpu")]
-    dispatch.backend_for.cache_clear()
-    assert chosen == [plain, plain, cpu]
+    with new_kernels(), pytest.warns(RuntimeWarning, match="slower") as caught:
+        chosen = [kernels_for(torch.device(name)).name for name in (device_type, device_type, "cpu")]
+    assert chosen == ["torch", "torch", "numba"]
     assert len(caught) == 1
 
 
@@ -55,8 +54,8 @@ def test_a_cpu_without_fp16_instructions_gives_the_same_bits(monkeypatch):
 
 @pytest.mark.cuda
 def test_cuda_gives_the_same_bits():
-    assert dispatch.backend_for("cuda") is not plain
     assert_like_the_cpu(backend_cases.results("cuda"))
+    assert kernels_for(torch.device("cuda", torch.cuda.current_device())).name == "triton"
 
 
 @pytest.mark.cuda
@@ -65,6 +64,8 @@ def test_a_cuda_step_never_waits_for_the_device():
     optimizer = FusedAdam(params)
     sums = [torch.ones_like(params[0]), torch.ones_like(params[1]), torch.ones_like(params[2]).to_sparse(1)]
     release = {p: (sums[i], Noise(bytes(32), 0, i, 0, 1.0, 1.0)) for i, p in enumerate(params)}
+    with optimizer._releasing(release):
+        optimizer.step()  # the self-check waits
     torch.cuda.set_sync_debug_mode("error")
     try:
         with optimizer._releasing(release):

@@ -102,8 +102,10 @@ def test_convolutions(rng, channels, arithmetic, triton_backend, monkeypatch):
         kernel, strides, dilations, tuple((pad, pad) for pad in pads), tuple(gradient.shape[3:])
     )
     left, right = gradient.transpose(1, 2).flatten(2).mT, Windows(images, geometry)
-    patches = right.cut()
-    monkeypatch.delattr(Windows, "cut")
+    patches, cut = right.cut(), Windows.cut
+    monkeypatch.setattr(
+        Windows, "cut", lambda self: cut(self) if triton_backend.is_checking else pytest.fail()
+    )
     found = triton_backend.products().convolution_gradients(left, right, groups, True)
     assert_near(found, expected.flatten(3), {"bf16": 6e-3, "tf32": 2e-3}.get(arithmetic, 1e-5))
     if groups == 1:

@@ -26,8 +26,10 @@ RUNS = [
 def compiled(capability, arithmetics):
     """In a process of its own, since this one may have chosen Triton's interpreter."""
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, targets.__file__, f"{folder}/found.json", str(capability), *arithmetics]
+        command = [sys.executable, "-W", "error::RuntimeWarning", targets.__file__, f"{folder}/found.json"]
+        command += [str(capability), *arithmetics]
         variables = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": folder}
+        variables["TRITON_DEFAULT_FP_FUSION"] = str(capability % 2)  # no kernel may follow that default
         subprocess.run(command, env=variables, check=True, timeout=380)
         return json.loads(Path(folder, "found.json").read_text())
 
@@ -52,6 +54,13 @@ def test_products_run_on_tensor_cores_with_pipelined_loads(run):
     for name, ptx in products.items():
         assert ("wgmma.mma_async" if run[0] == 90 else "mma.sync") in ptx or name.endswith("float32"), name
         assert "cp.async" in ptx and "ld.global.b16" not in ptx, name
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_a_self_check_covers_the_very_binary_that_runs_and_fusion_is_stated(run):
+    found = compiled(*run)
+    assert {kernel["most binaries"] for kernel in found.values() if "most binaries" in kernel} == {1}
+    assert "fma.rn.f32" in found["squares, bfloat16"]["ptx"]
 
 
 @pytest.mark.parametrize("run", RUNS[:3])

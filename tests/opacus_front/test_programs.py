@@ -256,7 +256,7 @@ def test_a_bad_checkpoint_changes_nothing(tmp_path):
     for change, message in [
         (whole[: len(whole) // 2], "cannot be read"),
         (b"", "cannot be read|is damaged"),  # by the version of torch
-        ({"hushgrad": {"format": 3}}, "Upgrade"),
+        ({"hushgrad": {"format": 99}}, "Upgrade"),
         ({"extra": range(3)}, "weights_only"),
         ({"module_state_dict": first.front[0]._module.state_dict()}, "does not fit"),
         ({"privacy_accountant_state_dict": {"history": [(1.0, 2.0, 3)]}}, "sample_rate"),

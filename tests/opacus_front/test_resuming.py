@@ -130,7 +130,7 @@ def test_the_state_does_not_tell_how_far_the_loader_has_read_ahead():
 
 def test_a_state_without_a_ledger_warns_and_a_bad_one_changes_nothing():
     run, state = Run(), Run().train(1).saved()
-    for record, message in [("{", "damaged"), ('{"format": 1}', "damaged"), ('{"format": 2}', "Upgrade")]:
+    for record, message in [("{", "damaged"), ('{"format": 1}', "damaged"), ('{"format": 99}', "Upgrade")]:
         bad = copy.deepcopy(state)
         bad["param_groups"][0] |= {"privacy_ledger": record, "lr": 9.0}
         with pytest.raises(HushgradError, match=message):

@@ -1,6 +1,7 @@
 """The GPU's norms and sums, on a GPU or in Triton's interpreter, with their launches counted."""
 
 import contextlib
+import functools
 from collections import Counter
 from dataclasses import dataclass, field
 from unittest import mock
@@ -8,7 +9,7 @@ from unittest import mock
 import numpy as np
 import torch
 
-from hushgrad._kernels import cpu, products_for
+from hushgrad._kernels import cpu, dispatch, products_for
 from hushgrad._precision import exact_fp32
 
 ARITHMETICS = {"bf16": torch.bfloat16, "fp16": torch.float16, "tf32": torch.float32, "fp32": torch.float32}
@@ -18,7 +19,8 @@ ARITHMETICS = {"bf16": torch.bfloat16, "fp16": torch.float16, "tf32": torch.floa
 class Backend:
     device: str
     undo: contextlib.ExitStack
-    launches: Counter = field(default_factory=Counter)
+    launches: Counter = field(default_factory=Counter)  # less those of self-checks
+    is_checking: bool = False
 
     def use(self, arithmetic):
         """Allow TF32 or forbid it, by torch's own flag, and return the dtype."""
@@ -31,21 +33,36 @@ class Backend:
 
 
 @contextlib.contextmanager
+def new_kernels(backend=None):
+    """As in a new process, no kernel has been checked yet. A `backend` is the tuned one of every device."""
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(mock.patch.object(dispatch, "_kernels", functools.cache(dispatch.Kernels)))
+        if backend:
+            undo.enter_context(mock.patch.object(dispatch, "tuned_backend", lambda device_type: backend))
+        yield
+
+
+@contextlib.contextmanager
 def triton_backend(device="cpu"):
     from hushgrad._kernels import cuda
-    from hushgrad._kernels.cuda import tensor_cores
+    from hushgrad._kernels.cuda import launching, tensor_cores
 
-    real = tensor_cores.launch
+    real, self_check = launching.launch, tensor_cores.TritonProducts._try
+
+    def uncounted(*args):
+        with mock.patch.object(backend, "is_checking", True):
+            self_check(*args)
 
     def launch(kernel, *args, **options):
-        backend.launches[kernel.__name__] += 1
+        backend.launches[kernel.__name__] += not backend.is_checking
         with np.errstate(all="ignore"):  # the interpreter computes in NumPy, also on values that are masked
             real(kernel, *args, **options)
 
     with contextlib.ExitStack() as undo:
         backend = Backend(device, undo)
         undo.enter_context(mock.patch.object(cpu, "products", cuda.products))
-        undo.enter_context(mock.patch.object(tensor_cores, "launch", launch))
+        undo.enter_context(mock.patch.object(launching, "launch", launch))
+        undo.enter_context(mock.patch.object(tensor_cores.TritonProducts, "_try", uncounted))
         # The tests' sequences are short, and must still reach every kernel.
         undo.enter_context(mock.patch.object(tensor_cores, "_FEW_TOKENS", 2))
         yield backend

@@ -42,7 +42,7 @@ def test_epsilon_the_bar_and_the_report_cover_all_the_runs(report, capsys):
     content = json.loads(second.report().json())
     assert second.epsilon() == content["epsilon"] == both and f"ε ≤ {both:.3f}" in capsys.readouterr().err
     assert content["epsilon_alone"] == accounting.epsilon([(2.0, 0.1, 4)], 1e-5)
-    assert [run["epsilon_alone"] for run in content["earlier"]] == [spent(4)] and content["format"] == 2
+    assert [run["epsilon_alone"] for run in content["earlier"]] == [spent(4)]
     assert "are together" in second.report().markdown() and "## Earlier runs" in second.report().markdown()
 
 
@@ -166,7 +166,7 @@ def edited(**changes):
             lambda report: report.json().replace('"noise_multiplier": 1.0', '"noise_multiplier": 7.0'),
             "phases give",
         ),
-        (edited(format=3), "Upgrade"),
+        (edited(format=99), "Upgrade"),
         (edited(phases=[]), "hold 0 of its 4 steps"),
         (edited(phases=[{"noise_multiplier": -1, "sample_rate": 0.2, "steps": 4}]), "noise_multiplier is -1"),
         (

@@ -16,7 +16,7 @@ from torch.nn.utils.rnn import pad_sequence
 import hushgrad
 from hushgrad._devices import Download
 from hushgrad._kernels import cuda, dispatch
-from hushgrad._kernels.cuda import tensor_cores
+from hushgrad._kernels.cuda import launching, tensor_cores
 from hushgrad._torch_private import TorchDispatchMode
 from hushgrad._training import PlainUpdate
 
@@ -114,11 +114,14 @@ def test_the_host_waits_once_a_micro_batch_with_sums_queued(monkeypatch):
             events[:] = queued
         return download.copy
 
-    waits, backend_for = [], dispatch.backend_for
+    waits, tuned_backend = [], dispatch.tuned_backend
     monkeypatch.setattr(Download, "__init__", queue)
     monkeypatch.setattr(Download, "wait", wait)
-    monkeypatch.setattr(dispatch, "backend_for", lambda kind: cuda if kind == "meta" else backend_for(kind))
-    monkeypatch.setattr(tensor_cores, "launch", lambda kernel, *_, **__: events.append(kernel.__name__))
+    monkeypatch.setattr(
+        dispatch, "tuned_backend", lambda kind: cuda if kind == "meta" else tuned_backend(kind)
+    )
+    monkeypatch.setattr(tensor_cores.TritonProducts, "_try", lambda *_: None)
+    monkeypatch.setattr(launching, "launch", lambda kernel, *_, **__: events.append(kernel.__name__))
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())
     monkeypatch.setattr(torch, "is_autocast_enabled", lambda device: False)
     monkeypatch.setattr(PlainUpdate, "apply", lambda *_: None)

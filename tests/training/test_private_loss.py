@@ -72,7 +72,6 @@ def test_it_is_shown_and_saved_at_the_same_epsilon(tmp_path, capsys, monkeypatch
     assert float(shown) == pytest.approx(np.mean(report.losses[1:]), rel=0.01)
 
     trainer.save(tmp_path)
-    assert json.loads((tmp_path / "checkpoint.json").read_text("utf-8"))["format"] == 2
     saved, drawn = type(report).load(tmp_path), {}
     assert json.loads(saved.json())["losses"] == report.losses and report.losses[0] == first.loss
     monkeypatch.setattr(_plots, "plot_over_steps", lambda path, curves, title: drawn.update(curves))

@@ -294,7 +294,7 @@ def test_an_error_for_lack_of_memory_gives_advice(recompute, advice):
         first.register_hook(lambda _: torch.empty(2**60, dtype=torch.uint8) if trainer.steps_taken else None)
         return m.layers[2:](first)
 
-    trainer = full_batch_trainer(deep(run), wavy_loss, floats(6), recompute=recompute)
+    trainer = full_batch_trainer(deep(run), wavy_loss, floats(6), recompute=recompute, micro_batch_size=6)
     trainer.step()
     with pytest.raises(RuntimeError, match=advice):
         trainer.step()

@@ -6,19 +6,18 @@ import os
 import re
 import stat
 import zlib
-from dataclasses import dataclass, replace
-from operator import itemgetter
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from hushgrad._accounting import Phase, tally
+from hushgrad._checkpoint.migration import upgraded
 from hushgrad._checkpoint.runs import checked_lineage, checked_stamp, matching, restored_run, stored_run
 from hushgrad._errors import HushgradError, check_count, check_number
-from hushgrad._mechanisms import UNRECORDED, VERDICTS, CorrelatedNoise, Ledger, Plan, PrivateLoss
+from hushgrad._mechanisms import BACKENDS, VERDICTS, CorrelatedNoise, Ledger, Plan, PrivateLoss
 from hushgrad._version import __version__
 
-# Format 2 adds keys that no reader may pass over. A run that needs none of them is still written in format 1.
-FORMAT = 2
+FORMAT = 3
 FILE = "checkpoint.json"
 FOLDER = r"tensors-[0-9a-f]{16}"
 # Of the manifest, and of the tensors' index. Each is read whole. A million steps' bounds and losses take 55 MiB.
@@ -47,6 +46,7 @@ class Manifest:
 
 def stored_plan(plan: Plan) -> dict[str, Any]:
     """Here and below, every key is spelt out, so that renaming a field cannot change the format."""
+    loss = plan.private_loss
     return {
         "dataset_size": plan.dataset_size,
         "batch_size": plan.batch_size,
@@ -55,13 +55,6 @@ def stored_plan(plan: Plan) -> dict[str, Any]:
         "delta": plan.delta,
         "target_epsilon": plan.target_epsilon,
         "rows_per_person": plan.rows_per_person,
-    }
-
-
-def stored_additions(plan: Plan) -> dict[str, Any]:
-    """What format 2 adds to the plan."""
-    loss = plan.private_loss
-    return {
         "groups": plan.groups,
         "decay": plan.decay,
         "private_loss": loss and {"max_loss": loss.max_loss, "share": loss.share},
@@ -69,97 +62,83 @@ def stored_additions(plan: Plan) -> dict[str, Any]:
     }
 
 
-def _stored(manifest: Manifest) -> tuple[int, dict[str, Any]]:
-    """The format, and the content."""
-    plan, ledger = manifest.plan, manifest.ledger
-    optional = {
-        "independence": {"verdict": ledger.independence, "tested": ledger.tested},
-        "provenance": {
-            "date": manifest.date,
-            "weights_sha256": manifest.weights_sha256,
-            "lineage": ledger.lineage,
-        },
-    }
-    content: dict[str, Any] = {
-        "plan": stored_plan(plan),
-        "clipping": manifest.clipping,
-        "ledger": {
-            "phases": [[own.noise_multiplier, own.sample_rate, own.steps] for own in ledger.phases],
-            "bounds": ledger.bounds,
-            "seeded": ledger.seeded,
-            "lazy_noise": ledger.lazy_noise,
-        },
-        "bound": manifest.bound,
-        # This is the one place where every reader of format 1 passes over a key that it does not know.
-        "state": manifest.state | optional,
-        "folder": manifest.folder,
-        "checksums": manifest.checksums,
-        "version": manifest.version,
-    }
-    if not (plan.is_correlated or plan.private_loss or plan.earlier):
-        return 1, content
-    content["plan"] |= stored_additions(plan)
-    content["ledger"] |= {
+def _restored_plan(plan: dict[str, Any]) -> Plan:
+    loss = plan["private_loss"]
+    return Plan(
+        dataset_size=plan["dataset_size"],
+        batch_size=plan["batch_size"],
+        steps=plan["steps"],
+        noise_multiplier=plan["noise_multiplier"],
+        delta=plan["delta"],
+        target_epsilon=plan["target_epsilon"],
+        rows_per_person=plan["rows_per_person"],
+        groups=plan["groups"],
+        decay=plan["decay"],
+        private_loss=loss and PrivateLoss(loss["max_loss"], loss["share"]),
+        earlier=tuple(map(restored_run, plan["earlier"])),
+    )
+
+
+def _stored_ledger(ledger: Ledger) -> dict[str, Any]:
+    return {
+        "phases": [[phase.noise_multiplier, phase.sample_rate, phase.steps] for phase in ledger.phases],
+        "bounds": ledger.bounds,
+        "seeded": ledger.seeded,
+        "lazy_noise": ledger.lazy_noise,
+        "independence": ledger.independence,
+        "tested": ledger.tested,
         "losses": ledger.losses,
+        "lineage": ledger.lineage,
         "prepaid_steps": ledger.prepaid_steps,
         "restarts": ledger.restarts,
         "seed_fingerprint": ledger.seed_fingerprint,
+        "backends": ledger.backends,
     }
-    return 2, content
+
+
+def _restored_ledger(ledger: dict[str, Any]) -> Ledger:
+    return Ledger(
+        phases=[Phase(*phase) for phase in ledger["phases"]],
+        bounds=[tuple(change) for change in ledger["bounds"]],
+        seeded=ledger["seeded"],
+        lazy_noise=ledger["lazy_noise"],
+        independence=ledger["independence"],
+        tested=tuple(ledger["tested"]),
+        losses=ledger["losses"],
+        lineage=dict(ledger["lineage"]),
+        prepaid_steps=ledger["prepaid_steps"],
+        restarts=ledger["restarts"],
+        seed_fingerprint=ledger["seed_fingerprint"],
+        backends=list(ledger["backends"]),
+    )
+
+
+def _stored(manifest: Manifest) -> dict[str, Any]:
+    return {
+        "plan": stored_plan(manifest.plan),
+        "clipping": manifest.clipping,
+        "ledger": _stored_ledger(manifest.ledger),
+        "bound": manifest.bound,
+        "state": manifest.state,
+        "folder": manifest.folder,
+        "checksums": manifest.checksums,
+        "version": manifest.version,
+        "date": manifest.date,
+        "weights_sha256": manifest.weights_sha256,
+    }
 
 
 def _restored(content: dict[str, Any]) -> Manifest:
-    plan, ledger = content["plan"], content["ledger"]
-    keys = (
-        "dataset_size",
-        "batch_size",
-        "steps",
-        "noise_multiplier",
-        "delta",
-        "target_epsilon",
-        "rows_per_person",
-    )
-    phases, bounds = [Phase(*own) for own in ledger["phases"]], [tuple(own) for own in ledger["bounds"]]
-    proof = content["state"].get("independence", {"verdict": UNRECORDED if phases else None, "tested": ()})
-    spent = Ledger(
-        phases, bounds, ledger["seeded"], ledger["lazy_noise"], proof["verdict"], tuple(proof["tested"])
-    )
-    # The first release gave a run no name, but that of its folder of tensors is as random.
-    origin = content["state"].get(
-        "provenance", {"lineage": {content["folder"]: spent.steps} if phases else {}}
-    )
-    spent.lineage = dict(origin["lineage"])
     return Manifest(
-        Plan(*itemgetter(*keys)(plan)),
+        _restored_plan(content["plan"]),
         content["clipping"],
-        spent,
+        _restored_ledger(content["ledger"]),
         check_number("bound", content["bound"]),
-        content["state"],
+        dict(content["state"]),
         content["folder"],
         content["checksums"],
         matching("version", content["version"], r"[0-9A-Za-z.+!-]{1,64}"),  # it goes into Markdown
-        *checked_stamp(origin),
-    )
-
-
-def _with_additions(manifest: Manifest, plan: dict[str, Any], ledger: dict[str, Any]) -> Manifest:
-    loss = plan["private_loss"]
-    return replace(
-        manifest,
-        plan=replace(
-            manifest.plan,
-            groups=plan["groups"],
-            decay=plan["decay"],
-            private_loss=loss and PrivateLoss(loss["max_loss"], loss["share"]),
-            earlier=tuple(map(restored_run, plan["earlier"])),
-        ),
-        ledger=replace(
-            manifest.ledger,
-            losses=ledger["losses"],
-            prepaid_steps=ledger["prepaid_steps"],
-            restarts=ledger["restarts"],
-            seed_fingerprint=ledger["seed_fingerprint"],
-        ),
+        *checked_stamp(content),
     )
 
 
@@ -177,6 +156,8 @@ def _checked(manifest: Manifest) -> Manifest:
     checked_lineage(ledger.lineage, ledger.steps)
     for loss in ledger.losses:
         check_number("a loss", loss, low=-math.inf)
+    for backend in ledger.backends:
+        matching("a backend", backend, "|".join(BACKENDS))
     if ledger.independence is not None:
         matching("independence", ledger.independence, "|".join(VERDICTS))
     if ledger.seed_fingerprint is not None:
@@ -207,10 +188,10 @@ def _require_agreement(plan: Plan, ledger: Ledger) -> None:
 
 def write(path: Path, manifest: Manifest) -> None:
     """The rename is the moment at which the new checkpoint takes the old one's place."""
-    version, content = _stored(manifest)
+    content = _stored(manifest)
     draft = path / manifest.folder / FILE
     with draft.open("w", encoding="utf-8") as file:
-        json.dump({"format": version, "checksum": _checksum(content), **content}, file)
+        json.dump({"format": FORMAT, "checksum": _checksum(content), **content}, file)
         file.flush()
         os.fsync(file.fileno())
     require_readable_size(draft)
@@ -247,11 +228,7 @@ def read(path: Path) -> Manifest:
         version = content.pop("format")
         if content.pop("checksum") != _checksum(content):
             raise ValueError("its checksum does not match")
-        # The checksum leaves the format out, so that must agree with the keys.
-        if (version == 2) != ("groups" in content["plan"]):
-            raise ValueError(f"its keys are not those of format {version}")
-        saved = _restored(content)
-        return _checked(_with_additions(saved, content["plan"], content["ledger"]) if version == 2 else saved)
+        return _checked(_restored(upgraded(content, version)))
     except (FileNotFoundError, NotADirectoryError):
         raise CheckpointError(f"{path} holds no {FILE}. Give a folder that trainer.save() wrote.") from None
     except (

@@ -21,6 +21,8 @@ from hushgrad._mechanisms import Keys, Plan
 
 # Items are sorted by length within this many micro-batches, which are loaded together.
 _SORTED_TOGETHER = 16
+# The most items that are read to find a long one.
+_MEASURED = 256
 _UNREAD = Collated(None)
 
 
@@ -123,10 +125,10 @@ class MicroBatchLoader:
         one_at_a_time: bool = False,
     ) -> None:
         self.reader, self._layout, self._is_seeded = reader, layout, is_seeded
-        self._limit = None if micro_batch_size is None else check_count("micro_batch_size", micro_batch_size)
+        self.limit = None if micro_batch_size is None else check_count("micro_batch_size", micro_batch_size)
         self._workers = check_count("num_workers", num_workers, low=0)
         self._one_at_a_time = one_at_a_time
-        self._ahead: tuple[Plan, Keys, int, Iterator[Any]] | None = None
+        self._ahead: tuple[Plan, Keys, int | None, int, Iterator[Any]] | None = None
 
     def collate(self, items: Sequence[Any]) -> Any:
         """Unchecked: for one item, or for a pass whose gradient does not count."""
@@ -157,7 +159,13 @@ class MicroBatchLoader:
                 self._micro_batch, self.reader[own] if loaded is None else next(loaded)
             )
         if loaded is not None and step + 1 < plan.steps:
-            self._ahead = plan, keys, step + 1, loaded
+            self._ahead = plan, keys, self.limit, step + 1, loaded
+
+    def long_item(self, indices: Indices) -> Any:
+        """The longest of some of these items."""
+        if self.reader.has_fixed_shapes:
+            indices = indices[:1]
+        return max((self.reader.items([index])[0] for index in indices[:_MEASURED].tolist()), key=extent)
 
     def given(self, indices: Indices, one_at_a_time: bool = False) -> MicroBatch:
         """These items as one micro-batch, the same on every rank."""
@@ -174,7 +182,7 @@ class MicroBatchLoader:
     def _specs(self, plan: Plan, keys: Keys, step: int) -> list[list[MicroBatchSpec]]:
         """The step's micro-batches, in the lists in which they are loaded."""
         ranks, draw, specs = self._layout.ranks, keys.torch_seed("rows", step), []
-        for share in split_sample(plan.mechanism.sample(keys, step), ranks, self._limit, self.reader.ordered):
+        for share in split_sample(plan.mechanism.sample(keys, step), ranks, self.limit, self.reader.ordered):
             # The pass has the same seed on all ranks, so that a model that skips layers at random makes the
             # same collectives on each.
             seeds = keys.torch_seed("load", step, share.start, ranks.rank), keys.torch_seed(step, share.start)
@@ -183,14 +191,14 @@ class MicroBatchLoader:
                 MicroBatchSpec(share.indices, share.largest_size, share.last, load_seed, pass_seed, draw)
             )
         # Only a collate_fn can pad, and only a batch of several.
-        together = _SORTED_TOGETHER if self.reader.collate_fn and self._limit != 1 else 1
+        together = _SORTED_TOGETHER if self.reader.collate_fn and self.limit != 1 else 1
         return [specs[first : first + together] for first in range(0, len(specs), together)]
 
     def _loaded_by_workers(self, plan: Plan, keys: Keys, step: int) -> Iterator[Any]:
         """The workers run ahead across steps. After a step that was cut short, or a load, they start anew."""
         ahead, self._ahead = self._ahead, None
-        if ahead and ahead[:3] == (plan, keys, step):
-            return ahead[3]
+        if ahead and ahead[:4] == (plan, keys, self.limit, step):
+            return ahead[4]
         loader: DataLoader[Any] = DataLoader(
             self.reader,  # type: ignore[arg-type]
             batch_size=None,

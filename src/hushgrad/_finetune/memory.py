@@ -1,21 +1,17 @@
 """The size of a micro-batch. It comes from made-up input, as one that followed the data would tell of it."""
 
-import contextlib
-import os
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from hushgrad._devices import free_bytes
 from hushgrad._errors import SettingError
 from hushgrad._finetune.processes import Processes, blocks_of, reshard
-from hushgrad._shards import local
+from hushgrad._training import step_bytes
 
 # A pass holds its activations, and beside them the records, which are no larger.
 _WITH_RECORDS = 2
@@ -41,20 +37,16 @@ def micro_batch_size(model: Any, one_row: int, rows: int, processes: Processes, 
     """How many units of `rows` rows fit on every process, if a row's activations take `one_row` bytes at a time."""
     each = rows * _WITH_RECORDS * one_row
     reshard(model)
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    # A whole sum in fp32; and for this process's shard, a gradient and Adam's two moments.
-    # With recompute, the micro-batch's own sum takes the first one's place, and is sharded too.
-    state = sum(4 * (local(own) if recompute else own).numel() + 12 * local(own).numel() for own in trained)
-    free = torch.tensor(free_bytes(processes.device) - state, device=processes.device)
-    if processes.layout:
-        dist.all_reduce(free, dist.ReduceOp.MIN)
-    if each > int(free):
+    # With recompute, the micro-batch's own sum takes the place of the whole one, and is sharded.
+    needed = step_bytes(model.parameters(), whole_sums=not recompute)
+    free = processes.ranks.least(free_bytes(processes.device) - needed)
+    if each > free:
         other = "--micro-batch-size 1" if recompute else "--recompute"
         raise SettingError(
-            f"One unit of the greatest length needs about {each / 2**30:.1f} GiB, and {max(0, int(free)) / 2**30:.1f} "
+            f"One unit of the greatest length needs about {each / 2**30:.1f} GiB, and {max(0, free) / 2**30:.1f} "
             f"GiB are free. Lower --max-length or --max-rows, or try {other}."
         )
-    return max(1, min(int(_SHARE * int(free)) // each, _MOST_ROWS[processes.device.type] // rows))
+    return max(1, min(int(_SHARE * free) // each, _MOST_ROWS[processes.device.type] // rows))
 
 
 def _saved_bytes(run_on: Callable[[int], object], rows: int) -> int:
@@ -67,15 +59,3 @@ def _saved_bytes(run_on: Callable[[int], object], rows: int) -> int:
     with torch.autograd.graph.saved_tensors_hooks(count, lambda nothing: nothing):
         run_on(rows)
     return sum(sizes)
-
-
-def free_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-        return torch.cuda.mem_get_info(device)[0]
-    sharing, free = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), int(psutil.virtual_memory().available)
-    # A container may have a limit of its own. Without one, the file is missing or reads "max".
-    with contextlib.suppress(OSError, ValueError):
-        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
-        free = min(free, limit - sharing * psutil.Process().memory_info().rss)
-    return free // sharing

@@ -79,16 +79,16 @@ class Engine:
         """How it is known that the examples do not act on each other."""
         return "one at a time" if self.fallback_reason else "tested" if self.tested else "proved"
 
-    def compile(self, sizes_vary: bool, is_seeded: bool, replays: bool) -> None:
+    def compile(self, sizes_vary: bool, is_seeded: bool, cuda_graphs: bool) -> None:
         """From now on, run the fast path as a compiled graph where that can be done."""
         from hushgrad._grads.compiled.capture import CompiledPath
 
-        self.compiled = CompiledPath(self._runner, sizes_vary, is_seeded, replays)
+        self.compiled = CompiledPath(self._runner, sizes_vary, is_seeded, cuda_graphs)
 
     def gradients(self, examples: Examples, last: bool, weighing: Weighing | None = None) -> Iterator[Part]:
         """Yield the gradients together, or one at a time. `last` is whether these examples end a logical batch.
 
-        With the step's `weighing`, a CUDA graph or a `Recomputation` may go on to the sums.
+        With the step's `weighing`, a `Recomputation` may go on to the sums.
         """
         runner = self._runner
         self.count_batch()
@@ -120,13 +120,13 @@ class Engine:
     @contextmanager
     def _together(self, examples: Examples, weighing: Weighing | None) -> Iterator[ExampleGradients | None]:
         if (compiled := self.compiled) and not self.given_up and compiled.takes(examples):
-            if (gradients := compiled.run(examples, self.fast_path, weighing)) is None:
+            if (gradients := compiled.run(examples, self.fast_path)) is None:
                 if self._runner.layout.ranks.any(compiled.has_missed):
                     self._forget_proofs()
                 with self._eager_pass(examples, []) as checked:
                     if checked:
                         checked.tape.clear()
-                gradients = compiled.run(examples, self.fast_path, weighing, checked) if checked else None
+                gradients = compiled.run(examples, self.fast_path, checked) if checked else None
             if gradients or not checked:
                 yield gradients
                 return

@@ -51,14 +51,12 @@ def row_noise(key: bytes, step: int, stream: int, rows: Tensor, width: int) -> T
     blocks = (starts >> 4) + torch.arange(span, device=rows.device)
     # The mask keeps even a negative row among the blocks of elements.
     blocks = blocks.flatten() & (2**60 - 1)
-    z = dispatch.backend_for(rows.device.type).normals(noise, blocks).view(len(rows), span * BLOCK)
+    z = dispatch.kernels_for(rows.device).normals(noise, blocks).view(len(rows), span * BLOCK)
     return z if aligned else z.gather(1, (starts & (BLOCK - 1)) + torch.arange(width, device=rows.device))
 
 
 def random_words(key: bytes, step: int, count: int) -> npt.NDArray[np.uint64]:
     """The first `count` 64-bit words of the stream for (key, step). No noise is made from them."""
-    from hushgrad._kernels import cpu
-
     blocks = torch.arange(SAMPLER_BLOCKS, SAMPLER_BLOCKS + (count + 7) // 8, device="cpu")
-    words: npt.NDArray[np.int32] = cpu.words(Noise(key, step, 0, 0, 1.0, 1.0), blocks).numpy()
-    return words.reshape(-1).view(np.uint64)[:count]
+    words = dispatch.kernels_for(blocks.device).words(Noise(key, step, 0, 0, 1.0, 1.0), blocks)
+    return words.numpy().reshape(-1).view(np.uint64)[:count]

@@ -10,9 +10,11 @@ from torch import Tensor
 
 from hushgrad._kernels import formulas
 from hushgrad._kernels.formulas import BLOCK, Lanes
+from hushgrad._kernels.guard import Guard
 from hushgrad._kernels.products.plain import TorchProducts
 from hushgrad._kernels.tasks import Kind, Noise, Task
 
+NAME = "torch"
 # Bounds the memory of the temporaries.
 _SLICE = 1 << 22
 
@@ -72,7 +74,7 @@ def normals(noise: Noise, blocks: Tensor) -> Tensor:
     return torch.stack(formulas.box_muller(_OPS, radius, fraction, angle), dim=2).flatten(1)
 
 
-def products(device: torch.device) -> TorchProducts:
+def products(guard: Guard) -> TorchProducts:
     return TorchProducts()
 
 

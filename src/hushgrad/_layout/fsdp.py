@@ -11,7 +11,13 @@ from torch.autograd.graph import register_multi_grad_hook
 from hushgrad._errors import HushgradError, SettingError
 from hushgrad._grads.recording.intercept import Track, is_derived
 from hushgrad._shards import is_dtensor
-from hushgrad._torch_private import tree_flatten, tree_leaves, tree_unflatten, without_torch_function
+from hushgrad._torch_private import (
+    reset_fsdp,
+    tree_flatten,
+    tree_leaves,
+    tree_unflatten,
+    without_torch_function,
+)
 
 
 def sharded_modules(model: nn.Module) -> list[Any]:
@@ -123,5 +129,5 @@ def _reset(modules: list[Any]) -> None:
     """Make the modules ready for another pass after one that was cut short."""
     inner = {id(child) for module in modules for child in module.modules() if child is not module}
     for module in modules:
-        if id(module) not in inner and hasattr(module, "reset_iter_state"):
-            module.reset_iter_state()
+        if id(module) not in inner:
+            reset_fsdp(module)

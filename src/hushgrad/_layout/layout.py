@@ -19,6 +19,7 @@ from hushgrad._layout.replicated import ReplicatedSum
 from hushgrad._layout.sharded import Scatterer, ShardedSum
 from hushgrad._layout.sums import Sum
 from hushgrad._shards import Shard, is_dtensor, is_sharded_table, local
+from hushgrad._torch_names import DISTRIBUTED_NAMES, require_members, require_names
 from hushgrad._torch_private import BeforeConversion, delays_all_reduce, plain_name, uncompiled
 
 
@@ -41,10 +42,16 @@ class Layout:
     def __init__(self, model: nn.Module) -> None:
         if not isinstance(model, nn.Module):
             raise SettingError(f"model is a {type(model).__name__}. Give an nn.Module.")
+        require_names()
+        require_members(model, "torch.nn:Module")
+        if dist.is_available() and dist.is_initialized():
+            require_names(DISTRIBUTED_NAMES)
         outer = uncompiled(model)
         self._replicated = [
             module for module in outer.modules() if isinstance(module, DistributedDataParallel)
         ]
+        for wrapper in self._replicated:
+            require_members(wrapper, "torch.nn.parallel:DistributedDataParallel")
         if any(map(delays_all_reduce, self._replicated)):
             raise SettingError(
                 "DDP's delay_all_reduce_named_params reduces gradients unclipped. Leave it out."

@@ -10,11 +10,12 @@ from typing import Any, Literal
 import torch
 import torch.distributed as dist
 
-from hushgrad._errors import PeerError, SettingError
+from hushgrad._devices import is_out_of_memory
+from hushgrad._errors import PeerError, PeerOutOfMemoryError, SettingError
 from hushgrad._grads.causes import Cause, Remedy
 from hushgrad._torch_private import chosen_timeout, collectives_issued
 
-_FINE, _CAUSE, _RAISED = range(3)
+_FINE, _CAUSE, _OUT_OF_MEMORY, _RAISED = range(4)
 _ACTIONS = (None, "save", "load")
 # How long a process that has raised waits for the others to hear of it. Under FSDP2 they may be
 # held in an all-gather that it will never join.
@@ -85,10 +86,9 @@ class Ranks:
         return self._heard(*self._vote(_FINE if message is None else _CAUSE, message or ""))
 
     def _heard(self, level: int, rank: int, text: str) -> str | None:
-        if level == _RAISED:
-            raise PeerError(
-                f"Rank {rank} stopped, so all ranks do. {text} {_RESTART * self.is_severed}".strip()
-            )
+        if level > _CAUSE:
+            kind = PeerError if level == _RAISED else PeerOutOfMemoryError
+            raise kind(f"Rank {rank} stopped, so all ranks do. {text} {_RESTART * self.is_severed}".strip())
         return text if level == _CAUSE else None
 
     @contextlib.contextmanager
@@ -113,10 +113,14 @@ class Ranks:
             self._issued_before = outer
 
     def _announce(self, error: BaseException) -> None:
+        level = _OUT_OF_MEMORY if is_out_of_memory(error) else _RAISED
         try:
-            self._vote(_RAISED, f"{type(error).__name__}: {error}")
+            outcome = self._vote(level, f"{type(error).__name__}: {error}")
         except (RuntimeError, PeerError):
             self._sever()
+        else:
+            if outcome[0] > level:  # less memory would not mend what another rank has met
+                self._heard(*outcome)
         if self.is_severed:
             error.add_note(_RESTART)
 
@@ -131,11 +135,11 @@ class Ranks:
 
     def _vote(self, level: int, text: str, action: str | None = None) -> tuple[int, int, str]:
         assert self.side is not None
-        if self.is_severed and level != _RAISED:
+        if self.is_severed and level <= _CAUSE:
             raise PeerError(_RESTART)
         options = dist.AllreduceOptions()
         options.reduceOp = dist.ReduceOp(dist.ReduceOp.MAX)
-        if level == _RAISED:
+        if level > _CAUSE:
             options.timeout = _PATIENCE
         own, code = level * self.size + self.size - 1 - self.rank, _ACTIONS.index(action)
         ballot = torch.tensor([own, code, -code], device="cpu")
@@ -143,13 +147,13 @@ class Ranks:
         highest, greatest_code, least_code = ballot.abs().tolist()
         level, from_last = divmod(highest, self.size)
         rank = self.size - 1 - from_last
-        if level != _RAISED and greatest_code != least_code:
+        if level <= _CAUSE and greatest_code != least_code:
             raise PeerError(
                 f"Only some ranks have called {_ACTIONS[greatest_code]}. Call it on all of them, after the same step. "
                 "In a signal handler, call trainer.stop(), and save after the loop."
             )
         text = "" if level == _FINE else self.share(text.encode(), rank).decode()
-        if level == _RAISED and not self._are_paired():
+        if level > _CAUSE and not self._are_paired():
             self._sever()
         return level, rank, text
 
@@ -196,6 +200,11 @@ class Ranks:
         sums = torch.tensor(values, dtype=torch.float64, device="cpu")
         dist.all_reduce(sums, group=self.side)
         return list(sums.tolist())
+
+    def least(self, number: int) -> int:
+        """The least that any process gives."""
+        self.raise_if_peer_failed()
+        return int(min(self.total([number * (rank == self.rank) for rank in range(self.size)])))
 
     def require_same(self, settings: Mapping[str, Any]) -> None:
         """Raise on this process if its `settings` differ from rank 0's. Call it inside `together`."""

@@ -4,7 +4,7 @@ from hushgrad._mechanisms.choice import Choice
 from hushgrad._mechanisms.correlated import CorrelatedDPSGD, variance_factor
 from hushgrad._mechanisms.earlier import EarlierRun, distinct, history_of
 from hushgrad._mechanisms.keys import NOT_PICKLED, Keys, fingerprint, new_secret
-from hushgrad._mechanisms.ledger import UNRECORDED, VERDICTS, Ledger
+from hushgrad._mechanisms.ledger import BACKENDS, UNRECORDED, VERDICTS, Ledger
 from hushgrad._mechanisms.plan import Mechanism, Plan, make_plan
 from hushgrad._mechanisms.poisson import PoissonDPSGD
 from hushgrad._mechanisms.scalars import noised

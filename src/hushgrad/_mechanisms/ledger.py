@@ -10,6 +10,7 @@ from hushgrad._accounting import Phase
 UNRECORDED = "not recorded"
 # A run has the last of these that any of its steps had.
 VERDICTS = ("proved", "one at a time", "tested", UNRECORDED)
+BACKENDS = ("triton", "numba", "torch", UNRECORDED)
 
 
 @dataclass
@@ -32,6 +33,7 @@ class Ledger:
     prepaid_steps: int = 0  # those that came after the first of their round
     restarts: list[int] = field(default_factory=list)  # the steps at which a new key began a new round
     seed_fingerprint: str | None = None  # of the latest key, if it came from a seed
+    backends: list[str] = field(default_factory=list)  # the kernels that ran, on any rank
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """An older pickle lacks the newer fields."""

@@ -21,8 +21,7 @@ from hushgrad._report import statements, text
 from hushgrad._rounding import for_json, round_up
 from hushgrad._version import __version__
 
-# In format 2, `phases` may count rounds, and ε may cover more than them. Any other report still has format 1.
-FORMAT = 2
+FORMAT = 3
 _FALSE_ALARM_RATE = 0.01
 _DESCRIBED = ("dataset", "curator", "purpose", "item")
 _LONGEST_TEXT = 2000
@@ -182,7 +181,7 @@ class Report:
         raised |= {"no_noise"} if math.isinf(epsilon) else set()
         raised |= {"large_delta"} if plan.delta >= 1 / plan.dataset_size else set()
         return {
-            "format": FORMAT if plan.is_correlated or plan.earlier else 1,
+            "format": FORMAT,
             "epsilon": for_json(epsilon),
             "delta": plan.delta,
             "target_epsilon": plan.target_epsilon,
@@ -213,6 +212,7 @@ class Report:
                 {"epsilon_alone": for_json(self._bound(run.phases).epsilon), **stored_run(run)}
                 for run in plan.earlier
             ],
+            "backend": ", ".join(ledger.backends) or (UNRECORDED if self.steps else None),
             "versions": {"training": self._trained_with, "accounting": _versions("dp-accounting")},
             "trust_model": statements.TRUST_MODEL,
             "assumptions": statements.ASSUMPTIONS,

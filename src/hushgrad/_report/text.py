@@ -100,6 +100,7 @@ def _rows(report: Mapping[str, Any], unit: str) -> dict[str, str]:
         "Seed": "used" if report["seeded"] else "none: the key came from the operating system",
         "Lazy noise": "used" if report["lazy_noise"] else "not used",
         "SHA-256 of the weights": f"`{report['weights_sha256']}`" if report["weights_sha256"] else _NO_HASH,
+        "Kernels": report["backend"] or "none has run",
         "Trained with": _listed(report["versions"]["training"]),
         "Accounted with": _listed(report["versions"]["accounting"]),
     }

@@ -123,5 +123,5 @@ def _names(plan: Plan) -> list[list[tuple[str, int]]]:
 
 
 def _settings(plan: Plan, clipping: dict[str, Any]) -> dict[str, Any]:
-    additions = manifest.stored_additions(plan) | {"earlier": sorted(map(tuple, plan.earlier_history))}
-    return {**manifest.stored_plan(plan), **additions, "clipping": clipping}
+    earlier = sorted(map(tuple, plan.earlier_history))
+    return {**manifest.stored_plan(plan), "earlier": earlier, "clipping": clipping}

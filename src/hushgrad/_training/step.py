@@ -13,6 +13,7 @@ from hushgrad._clipping import Clipping
 from hushgrad._data import MicroBatch
 from hushgrad._errors import BudgetExhaustedError, HushgradError, SettingError
 from hushgrad._grads import Engine, Part, Weighing, WeightedGradients, advising_on_sums
+from hushgrad._kernels import kernels_for
 from hushgrad._layout import Layout
 from hushgrad._mechanisms import (
     CorrelatedDPSGD,
@@ -146,7 +147,14 @@ class Step:
         self.update.apply(pending)
         if self.number == self.limit:
             self.update.flush()
+        self._note_backends({total.device for total in sums.values()})
         return StepResult(number + 1, bound, diagnostics, loss)
+
+    def _note_backends(self, devices: set[torch.device]) -> None:
+        """One rank may have fallen back alone. It gets the same noise and joins the same collectives as the others."""
+        ran, known = sorted({kernels_for(device).name for device in devices}), self.ledger.backends
+        while new := self.layout.ranks.first(next((name for name in ran if name not in known), None)):
+            known.append(new)
 
     def share_noise(self, noise_multiplier: float) -> tuple[float, float, float]:
         """The gradients' multiplier, and the deviations of the count and the loss, that together cost this one."""

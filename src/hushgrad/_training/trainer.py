@@ -24,12 +24,13 @@ from hushgrad._data import (
     reader_for,
 )
 from hushgrad._errors import HushgradError, NotPicklableError, SettingError
-from hushgrad._grads import Engine, Method, PassRunner
+from hushgrad._grads import Engine, Method, PassRunner, Tape
 from hushgrad._layout import Layout
 from hushgrad._mechanisms import NOT_PICKLED, CorrelatedNoise, PrivateLoss, make_plan
 from hushgrad._optim import Update
 from hushgrad._report import Earlier, Report, read_earlier
 from hushgrad._training.hashing import hash_of_model
+from hushgrad._training.memory import MemoryFit
 from hushgrad._training.progress import run_with_bar
 from hushgrad._training.restart import fit_budget
 from hushgrad._training.results import StepResult
@@ -63,6 +64,7 @@ class PrivateTrainer:
         noise_multiplier: σ, in place of `epsilon`. At 0, ε is inf.
         clipping: the clipping rule; by default `FixedClipping(1.0)`.
         micro_batch_size: the most examples in one pass on one process. It changes memory, not the result.
+            By default it is as many as fit: the first step estimates that, and halves it if memory still runs out.
         collate_fn: from a list of items to a batch, as for a DataLoader. It may reuse a buffer.
         num_workers: processes that load batches ahead.
         pipeline: a `SemiSync` schedule for the embedding tables.
@@ -73,7 +75,7 @@ class PrivateTrainer:
         lazy_noise: put off each table row's noise until the row is read. It needs plain SGD on the tables,
             and protects their weights only once `flush`, `state_dict`, `save` or the last step has settled them.
         compile: run each pass as one graph from `torch.compile`. What cannot be compiled runs eagerly, with a notice.
-            On a GPU, "cuda-graph" also replays the pass, the norms and the sums as one CUDA graph.
+            On a GPU, "cuda-graph" also has Inductor replay the graph as CUDA graphs.
         mechanism: `CorrelatedNoise`, in place of Poisson sampling with independent noise.
         private_loss: a `PrivateLoss`, to release a noised loss with each step, within the same ε.
         earlier: runs on the same data whose spending counts too: reports, files that hold a report's `json()`,
@@ -177,6 +179,16 @@ class PrivateTrainer:
             taken = sum(run.steps for run in plan.earlier)
             self._step = Step(layout, engine, update, plan.mechanism, clipping, seed, private_loss, taken)
             self._step.limit = plan.steps
+
+            def forward(items: list[Any]) -> None:
+                state, tape = runner.python_state(), Tape(len(items), "auto", {})
+                try:
+                    runner.run(loader.collate(items), tape, intercept=False, backward=False)
+                finally:
+                    state.restore()
+
+            is_free = micro_batch_size is None and method != "loop"
+            self._fit = MemoryFit(loader, self._step, forward) if is_free else None
             self._order = (
                 OrderWatch(reader, piped.schedule.wait if piped else None) if plan.groups > 1 else None
             )
@@ -202,7 +214,7 @@ class PrivateTrainer:
         with deferred_signals(breakable=True), self._busy:
             self._saves = saves = list[Callable[[], None]]()
             try:
-                result = self._take_step()
+                result = self._take_step_that_fits()
             finally:
                 self._saves = None
             for save in saves:
@@ -215,11 +227,23 @@ class PrivateTrainer:
                 self._plan = fit_budget(self._plan, self._step)
                 self.flush()  # a pipeline has read ahead with the old ones
 
+    def _take_step_that_fits(self) -> StepResult:
+        """A step that is tried again has charged nothing yet, and has the same sample and the same noise."""
+        taken = self.steps_taken
+        while True:
+            try:
+                return self._take_step()
+            except Exception as error:
+                if not (self._fit and self.steps_taken == taken and self._fit.halve_after(error)):
+                    raise
+
     def _take_step(self) -> StepResult:
         step = self._step
         self._notice_fork()
         with step.update.recovering(), step.layout.ranks.together():
             total = step.begin()
+            if self._fit:
+                self._fit.estimate()
             if self._order:
                 is_due = step.cost_until(step.number + 1).steps > 0 or step.number + 1 == self.total_steps
                 self._order.check(step.keys, is_due)

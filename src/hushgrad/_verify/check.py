@@ -31,6 +31,7 @@ from hushgrad._mechanisms import PoissonDPSGD
 from hushgrad._optim import PendingNoise, Update
 from hushgrad._shards import whole
 from hushgrad._training import Step, deferred_signals
+from hushgrad._verify.noise import measured_noise
 from hushgrad._verify.result import ParameterCheck, Verification
 
 # A gradient that is zero but for rounding is held against this share of the bound.
@@ -51,6 +52,7 @@ def verify(
 ) -> Verification:
     """Clip and sum `examples` by the private step, and compare with plain autograd on one at a time.
 
+    It also draws the step's noise, and measures its size.
     Give three or more unlike dataset items; about eight is enough. The bound is put at their median norm, so
     that some are clipped and some not. Dropout is off, and no weight, gradient or random stream changes.
     A deep network can round a batch and a single example too differently to compare them, so what differs is
@@ -123,11 +125,12 @@ def _compared(run: "_Run", wide: torch.dtype | None) -> Verification:
         remedy,
         () if cause else tuple(engine.tested),
         run.size,
+        measured_noise(run.noises, bound / run.size),
     )
 
 
 class _Run(Update):
-    """A step without noise, whose update only keeps the sums; and the same examples one at a time."""
+    """A step at σ = 1, whose update only keeps the sums and their noise apart; and the same examples one at a time."""
 
     def __init__(self, layout: Layout, loader: MicroBatchLoader, runner: PassRunner, method: Method) -> None:
         super().__init__()
@@ -140,11 +143,12 @@ class _Run(Update):
         self._loop, self.size = Engine(runner, "loop"), len(loader.reader.dataset)
         engine = Engine(runner, method, loader.reader.has_fixed_shapes)
         self.step = Step(
-            layout, engine, update, PoissonDPSGD(self.size, self.size, 0.0), FixedClipping(1.0), None
+            layout, engine, update, PoissonDPSGD(self.size, self.size, 1.0), FixedClipping(1.0), None
         )
         self.kept: dict[str, tuple[str, int]] = {}  # each parameter's method, and the bytes of its records
 
     def apply(self, pending: PendingNoise, optimizer: Optimizer | None = None) -> None:
+        self.noises = {(total.device, total.dtype): noise for total, noise in pending.values()}
         self._sums = {
             parameter: whole(parameter, total.to_dense()) for parameter, (total, _) in pending.items()
         }

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from hushgrad._verify.noise import NOISE_TOLERANCE
+
 
 @dataclass(frozen=True)
 class ParameterCheck:
@@ -32,6 +34,7 @@ class Verification:
         remedy: how to get onto the fast path.
         tested: the operators and places in the code that the proof could not follow, and tested instead.
         examples: how many were given.
+        noise: the measured standard deviation of the noise, over the one that is accounted for. It must be 1.
     """
 
     parameters: Mapping[str, ParameterCheck]
@@ -41,6 +44,7 @@ class Verification:
     remedy: str | None = None
     tested: tuple[str, ...] = ()
     examples: int = 1
+    noise: float = 1.0
 
     @property
     def kept_bytes(self) -> int:
@@ -59,9 +63,9 @@ class Verification:
 
     @property
     def exact(self) -> bool:
-        """Whether every error, and the shift's excess over 1, is within the tolerance."""
+        """Whether every error, and the shift's excess over 1, is within the tolerance, and the noise has its size."""
         errors = [self.shift - 1, *(check.error for check in self.parameters.values())]
-        return all(error <= self.tolerance for error in errors)
+        return all(error <= self.tolerance for error in errors) and abs(self.noise - 1) <= NOISE_TOLERANCE
 
     def __bool__(self) -> bool:
         return self.exact
@@ -82,6 +86,7 @@ class Verification:
             for name, check in self.parameters.items()
         ]
         lines.append(f"\nRemoving one example moves the sum by {self.shift:.6f} bounds.")
+        lines.append(f"The noise has {self.noise:.3f} times the size that is accounted for.")
         lines.append(f"{'Exact' if self.exact else 'NOT EXACT'}, to a tolerance of {self.tolerance:g}.")
         if self.fast:
             how = f"tested, and not proved, for {'; '.join(self.tested)}" if self.tested else "proved"

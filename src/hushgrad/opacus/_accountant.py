@@ -7,7 +7,7 @@ from typing import Any
 
 from hushgrad._accounting import Phase, best_renyi_order, bound, least_noise, renyi_bound, tally
 from hushgrad._errors import SettingError, check_count, check_number
-from hushgrad._mechanisms import UNRECORDED, VERDICTS, Ledger
+from hushgrad._mechanisms import BACKENDS, UNRECORDED, VERDICTS, Ledger
 from hushgrad.opacus._left_out import refuse_arguments
 
 _BOUNDS = {"prv": bound, "rdp": renyi_bound}
@@ -102,6 +102,7 @@ class Accountant:
             independence=self._ledger.independence,
             tested=list(self._ledger.tested),
             lineage=dict(self._ledger.lineage),
+            backends=list(self._ledger.backends),
         )
         return state
 
@@ -125,6 +126,7 @@ class Accountant:
                 _append(other.phases, phase._replace(steps=phase.steps - shared))
             shared = max(0, shared - phase.steps)
         other.seeded |= own.seeded
+        other.backends += [name for name in own.backends if name not in other.backends]
         if own.independence:
             other.note_independence(own.independence, own.tested)
         self._ledger, self._draws = other, max(self._draws, other.steps)
@@ -195,6 +197,7 @@ def read_state(state: Mapping[str, Any]) -> tuple[Ledger, int]:
     if max(lineage.values(), default=0) > ledger.steps:
         lineage.clear()  # the history was edited, so the names are not its own
     if ledger.steps:
+        ledger.backends = [name for name in state.get("backends", [UNRECORDED]) if name in BACKENDS]
         verdict = state.get("independence")
         ledger.note_independence(
             verdict if verdict in VERDICTS else UNRECORDED, map(str, state.get("tested", ()))

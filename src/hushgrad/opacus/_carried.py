@@ -21,7 +21,7 @@ from hushgrad._errors import SettingError, check_number
 from hushgrad._training import Step
 from hushgrad.opacus._accountant import Accountant, read_state
 
-FORMAT = 1
+FORMAT = 2
 _LEDGER, _BOUND = "privacy_ledger", "adaptive_max_grad_norm"
 _NO_LEDGER = (
     "The optimizer's state does not say what its steps have spent, so ε starts from 0. If they were on the same data, "

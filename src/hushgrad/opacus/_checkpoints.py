@@ -19,7 +19,7 @@ from hushgrad.opacus._carried import with_ledger
 from hushgrad.opacus._layer_states import has_opacus_layers, to_opacus_order, to_torch_order, with_torch_keys
 
 # From 2 on, the optimizer's state for recurrent and attention layers is in Opacus's order.
-FORMAT = 2
+FORMAT = 3
 File: TypeAlias = str | os.PathLike[str] | IO[bytes]
 _MODULE, _ACCOUNTANT, _OWN = "module_state_dict", "privacy_accountant_state_dict", "hushgrad"
 _OPTIMIZER = "optimizer_state_dict"

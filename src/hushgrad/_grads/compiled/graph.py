@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from hushgrad._grads.checks.fixed_randomness import probing
-from hushgrad._grads.compiled.replay import Run
 from hushgrad._grads.compiled.tracing import Trace, Untraceable
 from hushgrad._grads.proof.flow import Flow
 from hushgrad._grads.proof.owners import Owners, along, code, is_within
@@ -33,7 +32,6 @@ class Request:
     model: nn.Module
     flow: Callable[[], Flow]  # makes one that knows the batch
     is_checked: bool  # whether an eager pass has just been checked, with the same Python values
-    replay: Callable[[Run, Sequence[Any]], tuple[ExampleGradients, Any] | None] | None
     gradients: ExampleGradients | None = None
     doubts: dict[str, None] = field(default_factory=dict)
 
@@ -62,8 +60,7 @@ class Graph:
         with torch.no_grad(), torch.autocast(inputs[min(self._names)].device.type, enabled=False):
             if tape.batch > self._proved_size:
                 self._prove(request, inputs)
-            replayed = request.replay(self._run, inputs) if request.replay else None
-            request.gradients, results = replayed or self._run(inputs)
+            request.gradients, results = self._run(inputs)
         return results
 
     def _run(self, inputs: Sequence[Any]) -> tuple[ExampleGradients, Any]:

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
-import torch
 from torch import Tensor
 
+from hushgrad._devices import is_out_of_memory
 from hushgrad._grads.recording.tape import Tape
 from hushgrad._grads.records.gradients import ExampleGradients
 
@@ -30,8 +30,7 @@ def _advising(examples: int, recompute: bool, records: Callable[[], Iterable[Ten
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        # torch's allocator for the CPU raises a plain RuntimeError.
-        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+        if is_out_of_memory(error):
             kept = sum({tensor.data_ptr(): tensor.nbytes for tensor in records()}.values())
             error.add_note(_advice(examples, kept, recompute))
         raise

@@ -20,31 +20,12 @@ _METHODS = {Outer: "ghost", Patches: "ghost", Rows: "rows"}
 
 
 class Weighing(NamedTuple):
-    """The arguments of `WeightedGradients` for one step. They are the same in all steps with one `bound`."""
+    """The arguments of `WeightedGradients` for one step, and its bound."""
 
     weigh: Callable[[Tensor], Tensor]
     groups: Mapping[str, int]
     resolutions: Sequence[float]
     bound: float
-
-
-class Summed(NamedTuple):
-    """It stands for a `WeightedGradients` whose flat sums have been taken, and all of whose norms are trusted."""
-
-    sums: Mapping[str, Tensor]
-    summary: Tensor  # on the host
-
-    def settle(self) -> tuple[Tensor, Tensor]:
-        return self.summary[:-2], self.summary[-2]
-
-    def has_rows(self, name: str, shape: torch.Size) -> bool:
-        return False
-
-    def take_rows(self, name: str) -> tuple[Tensor, Tensor]:
-        raise KeyError(name)
-
-    def add_to(self, outs: Mapping[str, Tensor], fresh: bool) -> None:
-        (copy_each if fresh else add_each)([*outs.values()], [self.sums[name] for name in outs])
 
 
 class ExampleGradients:
@@ -58,9 +39,7 @@ class ExampleGradients:
         bundles: Sequence[Bundle] = (),
     ) -> None:
         self.losses, self.form, self.bundles = losses, form, bundles
-        self.summed: Summed | HeldSums | None = (
-            None  # in place of records, if the pass has gone on to the sums
-        )
+        self.summed: HeldSums | None = None  # in place of records, if the pass has gone on to the sums
         with full_precision(losses.device):
             self.records = {name: combine(kept, form) for name, kept in records.items() if kept}
         for bundle in bundles:
@@ -68,7 +47,7 @@ class ExampleGradients:
 
     def summary(self) -> dict[str, tuple[str, int]]:
         """For each parameter that was used, the kinds of its records and their bytes."""
-        if isinstance(self.summed, HeldSums):
+        if self.summed:
             return self.summed.kept
         return {name: kinds_and_bytes(kept) for name, kept in self.records.items()}
 
@@ -90,7 +69,6 @@ class WeightedGradients:
         weigh: from norms [groups, batch] in float64, on any device, to weights of that shape.
         groups: the group of each parameter; by default there is one.
         resolutions: for each group, the norm below which no more digits are needed.
-        waits: if false, the host learns nothing, and an example that `summary` does not trust adds nothing.
     """
 
     def __init__(
@@ -99,7 +77,6 @@ class WeightedGradients:
         weigh: Callable[[Tensor], Tensor],
         groups: Mapping[str, int] | None = None,
         resolutions: Sequence[float] = (0.0,),
-        waits: bool = True,
     ) -> None:
         self._records, self._weigh, losses = gradients.records, weigh, gradients.losses
         self._groups = dict.fromkeys(self._records, 0) if groups is None else groups
@@ -118,8 +95,7 @@ class WeightedGradients:
             measured = self._measure(bundles, losses, len(resolutions))
             norms, trusted = safe_norms(measured, upload_numbers(resolutions, losses.device))
             trusted &= losses.isfinite()
-            self.summary = torch.cat([norms, losses[None], trusted[None]])
-            self._download = Download(self.summary) if waits else None
+            self._download = Download(torch.cat([norms, losses[None], trusted[None]]))
             weights = weigh(norms).where(trusted, 0).contiguous()
         self._weights = {device: weights.to(device).unbind() for device in self._products}
         self._bundled_sums: dict[str, Tensor] = {}
@@ -141,7 +117,6 @@ class WeightedGradients:
     def settle(self) -> tuple[Tensor, Tensor]:
         """The norms [groups, batch] and the losses [batch], on the host in float64. The first call waits."""
         if self._settled is None:
-            assert self._download
             fetched = self._download.wait()
             norms, losses, trusted = fetched[:-2], fetched[-2], fetched[-1].tolist()
             for index in (index for index, is_trusted in enumerate(trusted) if not is_trusted):
@@ -193,8 +168,7 @@ class WeightedGradients:
                 weights, products = self._weights[device][self._groups[name]], self._products[device]
                 for index, record in enumerate(self._records[name]):
                     record.add_to(out, weights, fresh and index == 0, products)
-        if self._download:
-            self.settle()
+        self.settle()
         for name, out in outs.items():
             for record, weights in self._take_float64(name):
                 record.add_to(out, weights, False, self._products[weights.device])

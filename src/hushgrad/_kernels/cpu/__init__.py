@@ -13,6 +13,7 @@ from hushgrad._kernels.cpu.sweep import TILE
 from hushgrad._kernels.formulas import BLOCK
 from hushgrad._kernels.tasks import FLOAT16, Kind, Noise, Task, pack
 
+NAME = "numba"
 # Below this many elements, waking a second thread costs more than it saves.
 _PARALLEL_SIZE = 1 << 15
 # From here on there are enough long chunks to share out evenly.

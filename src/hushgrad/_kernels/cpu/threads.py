@@ -5,6 +5,7 @@ of torch's own OpenMP pool where it can be reached: a second pool would compete 
 between operations.
 """
 
+import contextlib
 import ctypes
 import functools
 import os
@@ -38,8 +39,9 @@ def run(kernel: Kernel, job: bytearray, *, parallel: bool) -> None:
         start_team(kernel, address, count, 0)
     else:
         with ThreadPoolExecutor(count - 1) as pool:
-            for _ in range(count - 1):
-                pool.submit(kernel, address)
+            with contextlib.suppress(RuntimeError):  # no more threads can be started
+                for _ in range(count - 1):
+                    pool.submit(kernel, address)
             kernel(address)
 
 

@@ -9,24 +9,29 @@ import triton
 from torch import Tensor
 
 from hushgrad._devices import upload
+from hushgrad._kernels import plain
 from hushgrad._kernels.cuda import adam_kernels
 from hushgrad._kernels.cuda.tensor_cores import TritonProducts
 from hushgrad._kernels.formulas import BLOCK
+from hushgrad._kernels.guard import Guard
 from hushgrad._kernels.products.plain import TorchProducts
 from hushgrad._kernels.tasks import Kind, Noise, Task, pack
 
+NAME = "triton"
 # ChaCha blocks in one program: one for each thread of four warps.
 BLOCKS = 128
 # A contracted multiply-add rounds once where the other backends round twice.
 OPTIONS = {"num_warps": 4, "enable_fp_fusion": False}
+
+words = plain.words  # samples are drawn on the CPU
 
 
 def check_driver() -> None:
     triton.runtime.driver.active.get_current_target()
 
 
-def products(device: torch.device) -> TorchProducts:
-    return TritonProducts(device) if _has_tensor_cores(device) else TorchProducts()
+def products(guard: Guard) -> TorchProducts:
+    return TritonProducts(guard) if _has_tensor_cores(guard.device) else TorchProducts()
 
 
 @functools.cache

@@ -4,8 +4,10 @@
 import triton
 import triton.language as tl
 
+from hushgrad._kernels.cuda.launching import UNSPECIALISED
 
-@triton.jit(do_not_specialize=["first", "pieces"])
+
+@triton.jit(do_not_specialize=UNSPECIALISED)
 def squares(values, out, first, pieces, size, values_b, values_c, BLOCK: tl.constexpr, TURNS: tl.constexpr):
     """The sum of squares of one piece of one example, into `out` [batch, pieces] from column `first` on."""
     own = tl.cdiv(size, BLOCK * TURNS)
@@ -18,7 +20,7 @@ def squares(values, out, first, pieces, size, values_b, values_c, BLOCK: tl.cons
     tl.store(out + example * pieces + first + piece, tl.sum(total))
 
 
-@triton.jit(do_not_specialize=["batch", "accumulate"])
+@triton.jit(do_not_specialize=UNSPECIALISED)
 def weighted_sum(
     values, weights, out, batch, accumulate, size, values_b, values_c, ROWS: tl.constexpr, BLOCK: tl.constexpr
 ):

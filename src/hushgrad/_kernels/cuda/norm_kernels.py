@@ -4,8 +4,10 @@
 import triton
 import triton.language as tl
 
+from hushgrad._kernels.cuda.launching import UNSPECIALISED
 
-@triton.jit(do_not_specialize=["batch", "tokens"])
+
+@triton.jit(do_not_specialize=[*UNSPECIALISED, "tokens"])
 def layer_norm(
     x, gradient, out, batch, tokens, width, eps, x_b, x_t, x_c, gradient_b, gradient_t, gradient_c,
     CENTRED: tl.constexpr, SPAN: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
@@ -32,7 +34,7 @@ def layer_norm(
     tl.store(out + batch.to(tl.int64) * spans * width, tl.sum(of_bias, 0), columns < width)
 
 
-@triton.jit(do_not_specialize=["images"])
+@triton.jit(do_not_specialize=UNSPECIALISED)
 def group_norm(
     x, gradient, out, images, groups, size, pixels, eps, x_b, x_c, x_p, gradient_b, gradient_c, gradient_p,
     CHANNELS: tl.constexpr, PIXELS: tl.constexpr,

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from hushgrad._devices import is_keeping_uploads, upload
+from hushgrad._devices import upload
 from hushgrad._kernels.products.windows import Windows
 
 # Channels are put last where they then fill whole vectors of this many elements.
@@ -44,10 +44,7 @@ def operands(left: Tensor, right: Tensor | Windows, groups: int = 1) -> Operands
     token_axes = ((padded.shape[1], per_image), *_axes(positions, strides, per_pixel))
     tap_axes, channel_axes = _axes(kernel, dilations, per_pixel), ((channels, per_channel),)
     column_axes = tap_axes + channel_axes if channels_last else channel_axes + tap_axes
-    tables = (
-        _tables.__wrapped__ if is_keeping_uploads() else _tables
-    )  # the cache could drop what a graph reads
-    tokens, columns, run = tables(token_axes, column_axes, padded.device)
+    tokens, columns, run = _tables(token_axes, column_axes, padded.device)
     pointers, taps = (left, padded, tokens, columns), windows.taps if channels_last else 1
     return Operands(pointers, sizes, (*left.stride(), per_example, 0, 0), run, taps, channels * per_channel)
 

@@ -9,6 +9,8 @@ columns come in aligned runs of `RUN` elements. Products of 16-bit or TF32 numbe
 import triton
 import triton.language as tl
 
+from hushgrad._kernels.cuda.launching import UNSPECIALISED
+
 # Tensor cores truncate as they add, so a long sum comes out low. A Gram sum restarts after this many columns.
 _RESTART = tl.constexpr(1024)
 # Rows of tiles that run at about the same time, and so share the L2 cache.
@@ -16,7 +18,7 @@ _BAND = tl.constexpr(8)
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
-@triton.jit(do_not_specialize=["first", "stride"])
+@triton.jit(do_not_specialize=UNSPECIALISED)
 def gram(
     left, right, token_table, column_table, tokens, m, n, left_b, left_t, left_c, right_b, right_t, right_c,
     out, first, stride, underflow, drift,
@@ -72,7 +74,7 @@ def _gram_tile(
     return total
 
 
-@triton.jit(do_not_specialize=["batch", "each"])
+@triton.jit(do_not_specialize=UNSPECIALISED)
 def weighted_product(
     left, right, token_table, column_table, tokens, m, n, left_b, left_t, left_c, right_b, right_t, right_c,
     out, weights, batch, each, ACCUMULATE: tl.constexpr,

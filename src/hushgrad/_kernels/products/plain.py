@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hushgrad._kernels.products.windows import PATCH_ELEMENTS, Windows
-from hushgrad._precision import product_dtype, widen
+from hushgrad._precision import product_dtype, round_to_tf32, widen
 
 # (left [batch, tokens, rows], right [batch, tokens, columns]): example i's gradient is left[i].T @ right[i].
 Factors: TypeAlias = tuple[Tensor, Tensor | Windows]
@@ -73,7 +73,7 @@ class TorchProducts:
         The squared norm is the sum of (L·Lᵀ) ∘ (R·Rᵀ). The drift bounds the errors that all lean one way, as a
         share of the sum of those terms' sizes. The reach, Σₜ ‖leftₜ‖·‖rightₜ‖, sets the scale of the others.
         """
-        sums = [torch.cat([_gram_sums(*own) for _, *own in _widened(*pair)]) for pair in pairs]
+        sums = [torch.cat([_gram_sums(*own) for _, *own in self._widened(*pair)]) for pair in pairs]
         return torch.stack(sums)
 
     def uses_tf32(self, left: Tensor, right: Tensor | Windows) -> bool:
@@ -90,7 +90,7 @@ class TorchProducts:
     ) -> None:
         """Add Σᵢ weights[i]·left[i].T @ right[i]."""
         matrix = out.view(left.shape[2], right.shape[2])
-        for chunk, *factors in _widened(left, right):
+        for chunk, *factors in self._widened(left, right):
             lefts, rights = (_without_dropped(factor, weights[chunk]) for factor in factors)
             scale = weights[chunk].to(lefts)[:, None, None]
             if lefts.numel() <= rights.numel():
@@ -98,6 +98,15 @@ class TorchProducts:
             else:
                 rights = rights * scale
             _add_matmul(matrix, lefts.flatten(0, 1).T, rights.flatten(0, 1), fresh and not chunk.start)
+
+    def _widened(self, left: Tensor, right: Tensor | Windows) -> Iterator[tuple[slice, Tensor, Tensor]]:
+        """Some of the examples at a time, with their factors in one wide dtype."""
+        for chunk in _chunks(right, _POSITIONS) if isinstance(right, Windows) else [slice(None)]:
+            lefts, rights = (left[chunk], right[chunk].cut()) if isinstance(right, Windows) else (left, right)
+            if self.uses_tf32(left, right):
+                lefts, rights = round_to_tf32(lefts), round_to_tf32(rights)
+            dtype = product_dtype(lefts, rights)
+            yield chunk, lefts.to(dtype), rights.to(dtype)
 
 
 def row_squares(rows: Tensor) -> Tensor:
@@ -121,14 +130,6 @@ def _chunks(windows: Windows, positions: int) -> list[slice]:
     batch, tokens, width = windows.shape
     size = max(1, PATCH_ELEMENTS // (tokens * width), positions // tokens) if windows.images.is_cpu else batch
     return [slice(start, start + size) for start in range(0, batch, size)]
-
-
-def _widened(left: Tensor, right: Tensor | Windows) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """Some of the examples at a time, with their factors in one wide dtype."""
-    for chunk in _chunks(right, _POSITIONS) if isinstance(right, Windows) else [slice(None)]:
-        lefts, rights = (left[chunk], right[chunk].cut()) if isinstance(right, Windows) else (left, right)
-        dtype = product_dtype(lefts, rights)
-        yield chunk, lefts.to(dtype), rights.to(dtype)
 
 
 def _without_dropped(tensor: Tensor, weights: Tensor) -> Tensor:

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from hushgrad._kernels.dispatch import backend_for
+from hushgrad._kernels.dispatch import kernels_for
 from hushgrad._kernels.products.plain import TorchProducts
 from hushgrad._kernels.products.windows import Geometry, Windows
 from hushgrad._precision import product_dtype
 
-_OPTIONS = {"mutates_args": (), "tags": [torch.Tag.flexible_layout]}
+# A CUDA graph can hold neither a self-check nor a fall back to plain torch.
+_OPTIONS = {"mutates_args": (), "tags": [torch.Tag.flexible_layout, torch.Tag.cudagraph_unsafe]}
 
 
 class TracedProducts(TorchProducts):
@@ -29,7 +30,7 @@ class TracedProducts(TorchProducts):
 
 
 def _products(tensor: Tensor) -> TorchProducts:
-    return backend_for(tensor.device.type).products(tensor.device)
+    return kernels_for(tensor.device).products()
 
 
 def _windows(images: Tensor, sizes: Sequence[int]) -> Windows:

@@ -1,0 +1,76 @@
+"""The check that this version of torch still has each private name that hushgrad relies on."""
+
+import functools
+import pkgutil
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from hushgrad._errors import HushgradError
+
+# For each module or class, the private members that `_torch_private` uses.
+NAMES = {
+    "torch": "_chunk_cat _foreach_add_ _foreach_copy_",
+    "torch:Tensor": "_backward_hooks _base _post_accumulate_grad_hooks _version",
+    "torch._C": (
+        "DisableTorchFunction DisableTorchFunctionSubclass DispatchKey _TorchDispatchModeKey _current_graph_task_id "
+        "_get_dispatch_mode _get_fp32_precision_getter _has_storage _is_torch_function_enabled "
+        "_len_torch_dispatch_stack _set_fp32_precision_setter _profiler.gather_traceback "
+        "_profiler.symbolize_tracebacks _autograd._top_saved_tensors_default_hooks"
+    ),
+    "torch.autograd:Variable": "_execution_engine.queue_callback",
+    "torch.amp:GradScaler": "_check_inf_per_device",
+    "torch.nn:Module": "_apply _compiled_call_impl",
+    "torch.nn.parallel:DistributedDataParallel": "_get_active_ddp_module",
+    "torch:ops.aten.add.Tensor": "_schema",
+    "torch.utils._python_dispatch": "TorchDispatchMode _disable_current_modes _pop_mode _push_mode",
+    "torch.utils._pytree": "tree_flatten tree_leaves tree_map_only tree_map_with_path tree_unflatten",
+}
+DISTRIBUTED_NAMES = {
+    "torch.distributed:ProcessGroup": "_device_types _get_backend _get_sequence_number_for_group",
+    "torch.distributed.distributed_c10d": "_get_default_timeout",
+}
+# Those that `_torch_compiler` uses.
+COMPILER_NAMES = {
+    "torch._dispatch.python": "enable_python_dispatcher",
+    "torch._dynamo": (
+        "maybe_mark_dynamic exc.FailOnRecompileLimitHit config.allow_rnn config.skip_nnmodule_hook_guards "
+        "config.specialize_float config.specialize_int config.suppress_errors"
+    ),
+    "torch._higher_order_ops.wrap": "tag_activation_checkpoint",
+    "torch._inductor.compile_fx": "compile_fx compile_fx_inner",
+    "torch._inductor.config": "cpp_wrapper fallback_random size_asserts triton.cudagraphs",
+}
+# Those that only an instance has.
+INSTANCE_NAMES = {
+    "torch.nn:Module": "_buffers _modules _parameters",
+    "torch.optim:Optimizer": "_optimizer_step_post_hooks _optimizer_step_pre_hooks",
+    "torch.amp:GradScaler": "_per_optimizer_states",
+    "torch.nn.parallel:DistributedDataParallel": "_delay_all_reduce_params",
+}
+
+
+def require_names(names: Mapping[str, str] = NAMES) -> None:
+    for owner in names:
+        try:
+            found = pkgutil.resolve_name(owner)
+        except (ImportError, AttributeError):
+            raise _refusal(owner) from None
+        require_members(found, owner, names)
+
+
+def require_members(instance: Any, owner: str, names: Mapping[str, str] = INSTANCE_NAMES) -> None:
+    """`instance` must have what `names` lists for `owner`."""
+    for member in names[owner].split():
+        try:
+            functools.reduce(getattr, member.split("."), instance)
+        except AttributeError:
+            raise _refusal(f"{owner}.{member}") from None
+
+
+def _refusal(name: str) -> HushgradError:
+    return HushgradError(
+        f"hushgrad relies on {name.replace(':', '.')}, which torch {torch.__version__} does not have. Upgrade "
+        'hushgrad, or install a torch that it was tested with: pip install "torch>=2.11,<2.14"'
+    )
