@@ -56,29 +56,43 @@ def drawn(monkeypatch):
 def test_the_json():
     content = parsed(report_of())
     assert content.pop("versions")["training"]["torch"].split("+")[0] == torch.__version__.split("+")[0]
-    assert {"tuning", "diagnostics", "dataset_size"} <= content.pop("not_covered").keys()
-    assert {"unit", "public_start", "secret_key", "fixed_plan"} <= content.pop("assumptions").keys()
+    assert {"tuning", "diagnostics"} <= content.pop("not_covered").keys()
+    assert {"unit", "public_start", "secret_key", "fixed_plan", "public_size"} <= content.pop(
+        "assumptions"
+    ).keys()
     assert content.pop("trust_model").startswith("Central") and content.pop("date")
     assert content == {
         "format": 3,
         "backend": "not recorded",
         "epsilon_alone": content["epsilon"],
         "attack": {"false_alarm_rate": 0.01, "hit_rate": pytest.approx(0.03, abs=0.005)},
-        "description": {"dataset": None, "curator": None, "purpose": None, "item": None},
+        "description": {
+            "dataset": None,
+            "curator": None,
+            "purpose": None,
+            "item": None,
+            "model": None,
+            "task": None,
+        },
         "weights_sha256": None,
         "lineage": {},
         "correlated_noise": None,
         "private_loss": None,
         "losses": [],
         "earlier": [],
-        "independence": "not recorded",
-        "tested": [],
+        "on_other_data": [],
+        "abandoned": {},
+        "beside_steps": {"phases": [], "epsilon": 0, "delta": 0},
+        "selection": None,
+        "restarts": [],
+        "distributed": False,
+        "files_sha256": {},
         "epsilon": pytest.approx(1.828, abs=5e-4),
         "delta": 1e-5,
         "target_epsilon": 3,
         "unit": "item",
         "rows_per_person": None,
-        "neighbouring_relation": "add_or_remove",
+        "neighbouring_relation": "zero_out",
         "sampler": "poisson",
         "dataset_size": 10_000,
         "expected_batch_size": 100,
@@ -281,6 +295,8 @@ def test_a_table_that_is_owed_noise_is_neither_hashed_nor_disturbed():
 def test_the_users_words_stay_text(words):
     report = report_of().describe(dataset=words, item="one visit").describe(curator=words)
     assert parsed(report)["description"] == {
+        "model": None,
+        "task": None,
         "dataset": words,
         "curator": words,
         "purpose": None,

@@ -17,11 +17,11 @@ import hushgrad
 SOURCE = Path(hushgrad.__file__).parent
 # Each may import from earlier lines only. Names on one line are one part, or do not touch.
 LAYERS = [
-    "_version _errors _rounding _shards _state_keys _moved",
+    "_version _errors _rounding _shards _state_keys _moved _notes",
     "_torch_names",
     "_torch_private _torch_compiler",
     "_precision _trees _accounting",
-    "_extras _devices _batch_norm _adapters losses accounting",
+    "_extras _devices _randomness _batch_norm _adapters losses accounting",
     "_kernels _files",
     "_optim _plots _clipping _grads _mechanisms",
     "_layout",

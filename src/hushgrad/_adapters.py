@@ -1,10 +1,16 @@
-"""Keeping a PEFT model's frozen weights out of its checkpoints."""
+"""Keeping a PEFT model's frozen weights out of its checkpoints, and a local model's path out of its report."""
 
+import os
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
+
+
+def public_name(model: str) -> str:
+    """A name on the Hub, or the last part of a folder's path."""
+    return os.path.basename(os.path.abspath(model)) if os.path.isabs(model) or os.path.isdir(model) else model
 
 
 def frozen_base(model: nn.Module) -> set[str]:

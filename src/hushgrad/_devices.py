@@ -1,8 +1,8 @@
-"""Moving tensors between the host and a device without waiting for it, its free memory, and its generator."""
+"""Moving tensors between the host and a device without waiting for it, and its free memory."""
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -71,35 +71,3 @@ def to_device(batch: Any, device: torch.device) -> Any:
         move,
         lambda value: hasattr(value, "to") or not isinstance(value, dict | list | tuple) or is_column(value),
     )
-
-
-def reseed(seed: int, device: torch.device) -> None:
-    torch.default_generator.manual_seed(seed)
-    if device.type != "cpu":
-        state = torch.Generator(device).manual_seed(seed).get_state()
-        torch.get_device_module(device).set_rng_state(state, device)
-
-
-def generator_rewinder(device: torch.device) -> Callable[[], None]:
-    """A function that puts torch's generators back to where they are now."""
-    module = None if device.type == "cpu" else torch.get_device_module(device)
-    on_host, on_device = torch.get_rng_state(), module and module.get_rng_state(device)
-
-    def rewind() -> None:
-        torch.set_rng_state(on_host)
-        if module:
-            module.set_rng_state(on_device, device)
-
-    return rewind
-
-
-@contextlib.contextmanager
-def seeded(seed: int | None, device: torch.device) -> Iterator[None]:
-    """Run the block on torch's generators at `seed`, and put them back. None leaves them alone."""
-    if seed is None:
-        yield
-        return
-    on_cpu = device.type == "cpu"
-    with torch.random.fork_rng([] if on_cpu else [device], device_type="cuda" if on_cpu else device.type):
-        reseed(seed, device)
-        yield

@@ -18,6 +18,7 @@ from hushgrad._errors import HushgradError, SettingError, check_number
 from hushgrad._grads import PassRunner, guarded
 from hushgrad._layout import Layout
 from hushgrad._mechanisms import Keys, new_secret, noised
+from hushgrad._randomness import seeded
 from hushgrad._rounding import round_up
 
 _NORMAL_95 = 1.959964
@@ -28,9 +29,9 @@ class PrivateMean:
     """The outcome of `private_mean`. All of it may be published.
 
     Attributes:
-        value: the noised mean. It is unbiased, and so may lie outside the bounds.
-        error: the mean over this dataset is within this of `value`, with a probability of 95%. It covers the noise,
-            and not the luck of which items were held out.
+        value: the noised mean. It may lie outside the bounds.
+        error: the mean over this dataset is within this of `value`, with a probability of about 95%. It covers the
+            noise, and not the luck of which items were held out.
         epsilon: what the release spent, on this dataset.
         delta: the δ that goes with it.
         noise_multiplier: σ. For `accounting.epsilon`, the release is the phase (σ, 1, 1).
@@ -63,8 +64,8 @@ def private_mean(
     """The mean of a bounded score over a held-out dataset, (ε, δ)-private for adding or removing one of its items.
 
     Items run one at a time, in eval mode, and what each leaves in the model or in `score_fn`'s variables is undone,
-    so that none can change another's score. The dataset's size is taken to be public. Each call spends its own ε,
-    which no trainer counts. If the model is spread, all processes call it.
+    so that none can change another's score. The scores' sum and their number are released together, with noise.
+    Each call spends its own ε, which no trainer counts. If the model is spread, all processes call it.
 
     Args:
         model: it must not have been trained on `dataset`.
@@ -99,8 +100,8 @@ def private_mean(
     keys, middle = Keys(ranks.share(secret)), low / 2 + high / 2
     reach = max(high - middle, middle - low)
     device = layout.device if layout.parameters() else torch.device("cpu")
-    total, draw = 0.0, keys.torch_seed("rows")
-    with ranks.together(), _evaluating(model):
+    total, draw = 0.0, int.from_bytes(keys.seed("rows"))
+    with ranks.together(), _evaluating(model), seeded(keys.seed("scores", ranks.rank), device):
         state = PassRunner(
             layout, lambda batch: score_fn(model, batch), reader.collate, score_fn
         ).python_state()
@@ -115,9 +116,16 @@ def private_mean(
                 state.restore()
             if index < size and not math.isnan(score):
                 total += min(max(score, low), high) - middle
-    mean = middle + noised(ranks.total([total])[0], sigma * reach, keys, 0, 0) / size
-    spent = bound([(sigma, 1.0, 1)], delta).epsilon
-    return PrivateMean(mean, _NORMAL_95 * sigma * reach / size, spent, float(delta), sigma)
+    # One item moves (the centred sum / reach, the count) by at most √2.
+    std = math.sqrt(2) * sigma
+    centred, count = (
+        noised(ranks.total([total])[0], std * reach, keys, 0, 0),
+        max(noised(size, std, keys, 0, 1), 1.0),
+    )
+    error = _NORMAL_95 * std * math.hypot(reach, min(abs(centred / count), reach)) / count
+    return PrivateMean(
+        middle + centred / count, error, bound([(sigma, 1.0, 1)], delta).epsilon, float(delta), sigma
+    )
 
 
 @contextmanager

@@ -56,7 +56,7 @@ def require_names(names: Mapping[str, str] = NAMES) -> None:
         try:
             found = pkgutil.resolve_name(owner)
         except (ImportError, AttributeError):
-            raise _refusal(owner) from None
+            raise missing(owner) from None
         require_members(found, owner, names)
 
 
@@ -66,10 +66,10 @@ def require_members(instance: Any, owner: str, names: Mapping[str, str] = INSTAN
         try:
             functools.reduce(getattr, member.split("."), instance)
         except AttributeError:
-            raise _refusal(f"{owner}.{member}") from None
+            raise missing(f"{owner}.{member}") from None
 
 
-def _refusal(name: str) -> HushgradError:
+def missing(name: str) -> HushgradError:
     return HushgradError(
         f"hushgrad relies on {name.replace(':', '.')}, which torch {torch.__version__} does not have. Upgrade "
         'hushgrad, or install a torch that it was tested with: pip install "torch>=2.11,<2.14"'

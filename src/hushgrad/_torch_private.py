@@ -8,11 +8,13 @@ from operator import attrgetter, methodcaller
 from types import FunctionType
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from hushgrad._torch_names import require_members, require_names
+from hushgrad._torch_names import missing, require_members, require_names
 
 require_names()
 
@@ -148,6 +150,17 @@ def reset_fsdp(root: Any) -> None:
             group._training_state = type(group._training_state).POST_BACKWARD
     state._root_post_backward_final_callback()
     state._state_ctx.iter_forward_root = None
+
+
+def cpu_generator_state(words: NDArray[np.uint32]) -> Tensor:
+    """The state of a new generator whose Mersenne Twister holds these 624 words."""
+    state = torch.Generator().manual_seed(0).get_state()
+    # The seed, two counters and a position come first, and each word is kept in 64 bits. Seed 0 begins with 0 and 1.
+    held = state.numpy()[24 : 24 + 8 * 624].view(np.uint64)
+    if held[:2].tolist() != [0, 1]:
+        raise missing("the layout of torch.Generator.get_state()")
+    held[:] = words
+    return state
 
 
 def active_ddp() -> Any:

@@ -1,6 +1,7 @@
 """ε for a history of steps, and the noise for a target ε. Nothing here imports torch.
 
-The figures hold for Poisson sampling, between datasets that differ by adding or removing one example.
+The figures hold for Poisson sampling, between datasets that differ by adding or removing one example,
+or by replacing one with a blank. The settings must not have been chosen from the results of the steps.
 They do not hold for shuffled batches of a fixed size.
 """
 

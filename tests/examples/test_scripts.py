@@ -7,6 +7,7 @@ import random
 import re
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import classify_text
@@ -91,7 +92,9 @@ def test_the_classifier_refuses_data_that_does_not_fit(reviews, options, cause):
 
 def test_the_trainer_example_resumes_after_an_interrupt(reviews, tmp_path, capsys, monkeypatch):
     settings = "--labels bad good --accumulation 2 --micro-batch-size 50 --epochs 5 --lr 0.05 --seed 0"
-    options = [*reviews[:4], f"--eval-data={reviews[3]}", *settings.split()]
+    held_out = tmp_path / "held-out.csv"
+    held_out.write_text(re.sub(";(?=good|bad)", " unknown;", Path(reviews[3]).read_text("utf-8")), "utf-8")
+    options = [*reviews[:4], f"--eval-data={held_out}", *settings.split()]
     trainer_lora.main([*options, f"--output={tmp_path / 'whole'}"])
     whole = capsys.readouterr().out
     assert figure("accuracy", whole) > 90 and 7.92 <= figure("epsilon", whole) <= 8

@@ -181,3 +181,47 @@ def test_lines_of_plain_text_stay_whole(tmp_path):
     lines = ["1984 was a year", 'he said, "no', "[1] a note"]
     (tmp_path / "a.txt").write_text("\n\n".join(lines))
     assert read_examples(tmp_path / "a.txt").rows == [{"text": line} for line in lines]
+
+
+def test_ids_that_differ_in_spacing_are_one_person(tmp_path):
+    ids = ["900 000 0001", "9000000001", "900\u00a0000\u200b0001", "900\t000 0001"]
+    (tmp_path / "a.jsonl").write_text("\n".join(json.dumps({"text": "a", "who": who}) for who in ids))
+    assert (
+        len({row["person"] for row in read_examples(tmp_path / "a.jsonl", columns={"person": "who"}).rows})
+        == 1
+    )
+
+
+def test_a_table_that_is_saved_as_text_gives_its_text_column_or_is_refused(tmp_path):
+    file = tmp_path / "notes.txt"
+    for delimiter in "\t,;|":
+        rows = "".join(f"Name {n}{delimiter}555 01{n:02}{delimiter}a b\n" for n in range(9))
+        for header in ("", f"name{delimiter}phone{delimiter}note\n"):
+            file.write_text(header + rows)
+            with pytest.raises(InputError, match="as a table has"):
+                read_examples(file)
+    file.write_text("name\tphone\ttext\nAl\t555\ta b\n")
+    assert (read_examples(file).rows, read_examples(file).unused) == ([{"text": "a b"}], ["name", "phone"])
+    file.write_text("Well, it cost 1,000; that is a lot.\n\tIndented, too.\n" * 9)
+    assert len(read_examples(file).rows) == 18
+
+
+@pytest.mark.parametrize("stray", ['"a" b\tx', '"a\tx', 'a "b\tx', 'a"\tx'])
+@pytest.mark.parametrize("first", [True, False])
+def test_one_stray_quote_changes_no_other_row_of_a_tsv_file(stray, first, tmp_path):
+    file, lines = tmp_path / "a.tsv", ['"a ""b"" c"\tx', "d e\ty", '"f"\tx']
+    file.write_text("\n".join(["text\tlabel", *lines]))
+    clean = read_examples(file).rows
+    file.write_text("\n".join(["text\tlabel", *([stray, *lines] if first else [*lines, stray])]))
+    rows = read_examples(file).rows
+    assert rows.pop(0 if first else -1)["text"] == stray[:-2] and rows == clean
+
+
+def test_rows_of_two_forms_are_refused(tmp_path):
+    rows = [
+        {"prompt": "a", "completion": "b"},
+        {"prompt": [{"role": "user", "content": "a"}], "completion": "b"},
+    ]
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    with pytest.raises(InputError, match="line 2 has a list of turns, and line 1 only text"):
+        read_examples(tmp_path / "a.jsonl")

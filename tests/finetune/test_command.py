@@ -2,9 +2,7 @@
 
 import json
 import math
-import random
 import re
-import shlex
 import signal
 import subprocess
 import sys
@@ -18,51 +16,12 @@ import transformers
 from markdown_it import MarkdownIt
 from safetensors.torch import load_file
 from support import chats, oracle
+from support.command import CHAT, FORMS, QUICK, SAID, fields
 from support.paths import paths
 from support.ranks import environment
 
-from hushgrad._cli import main
 from hushgrad._files import read_examples
 from hushgrad._finetune import Encoder, memory, run
-
-RNG = random.Random(0)
-SAID = [(chats.words(RNG), chats.words(RNG), ("good", "bad")[n % 2]) for n in range(200)]
-FORMS = {
-    "labels": lambda a, b, word: {"text": f"{word} {a}", "label": word},
-    "text": lambda a, b, word: {"text": a},
-    "chat": lambda a, b, word: {"messages": chats.turns(a, "good", b, "good")},
-    "completion": lambda a, b, word: {"prompt": a, "completion": f" {b}"},
-    "pairs": lambda a, b, word: {"prompt": a, "chosen": f" good {b}", "rejected": " bad"},
-}
-CHAT = "finetune --model llama --data chat.jsonl --epsilon 8 --output out"
-QUICK = "--batch-size 50 --epochs 1 --precision fp32 --seed 0"
-
-
-@pytest.fixture
-def hushgrad(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    verbosity = transformers.logging.get_verbosity()
-    for name, model in {"llama": chats.llama(), "bert": chats.bert()}.items():
-        model.save_pretrained(name)
-        chats.tokenizer(chats.TEMPLATE if name == "llama" else None).save_pretrained(name)
-    for name, form in FORMS.items():
-        rows = [form(*said) | {"who": n // 2} for n, said in enumerate(SAID)]
-        (tmp_path / f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    capsys.readouterr()
-    yield lambda line: (main(shlex.split(line)), *capsys.readouterr())
-    transformers.logging.set_verbosity(verbosity)
-
-
-@pytest.fixture
-def runs(monkeypatch):
-    """Each run that begins to train."""
-    found, train = [], run.Run.train
-    monkeypatch.setattr(run.Run, "train", lambda self: (found.append(self), train(self)))
-    return found
-
-
-def fields(out):
-    return {line[:18].strip(): line[18:] for line in out.splitlines()}
 
 
 def held_out(out):
@@ -92,15 +51,14 @@ def test_a_classifier_learns_with_the_defaults_and_loads_with_transformers(hushg
     assert (int(plan["N"]), int(plan["steps"].split(",")[0])) == (600, report["steps"])
     assert float(plan["noise multiplier"]) == pytest.approx(report["noise_multiplier"], rel=1e-3)
     card = (tmp_path / "out/README.md").read_text("utf-8")
-    assert (
-        "label names come from the data" in card
-        and "label names come from" in report["description"]["dataset"]
-    )
+    assert "selected within ε and δ" in card
     assert not re.search("<[bi]>", MarkdownIt().render(card))
     assert "is a classifier" in hushgrad("generate --model out --output samples.jsonl")[2]
 
 
-def test_a_chat_model_learns_per_person_resumes_and_answers(hushgrad, runs, tmp_path, monkeypatch):
+def test_a_chat_model_learns_per_person_resumes_and_answers(
+    hushgrad, runs, exact_size, tmp_path, monkeypatch
+):
     command = f"{CHAT} {QUICK} --epochs 3 --person-column who --eval-data chat.jsonl --learning-rate 0.05"
     status, out, _ = hushgrad(command.replace("output out", "output whole"))
     before, after = held_out(out)
@@ -133,10 +91,10 @@ def test_a_chat_model_learns_per_person_resumes_and_answers(hushgrad, runs, tmp_
     torch.testing.assert_close(*(load_file(f"{name}/adapter_model.safetensors") for name in ("out", "whole")))
     assert json.loads((tmp_path / "out/privacy_report.json").read_text("utf-8"))["unit"] == "person"
 
-    (tmp_path / "prompts.txt").write_text("a\nb c d e\n")
+    (tmp_path / "prompts.txt").write_text("bad\nbad c d e\n")
     assert hushgrad("generate --model out --prompts prompts.txt --output a.jsonl --temperature 0")[0] == 0
     model, tokenizer = peft.AutoPeftModelForCausalLM.from_pretrained("out"), chats.tokenizer()
-    for prompt, sample in zip(["a", "b c d e"], lines(tmp_path / "a.jsonl"), strict=True):
+    for prompt, sample in zip(["bad", "bad c d e"], lines(tmp_path / "a.jsonl"), strict=True):
         ids = tokenizer.apply_chat_template(
             chats.turns(prompt), add_generation_prompt=True, return_tensors="pt"
         )
@@ -171,7 +129,7 @@ def log_likelihood(model, prompt, answer):
         pytest.param("pairs", "--recompute", marks=pytest.mark.heavy),
     ],
 )
-def test_the_clipped_sum_equals_the_loop(hushgrad, runs, tmp_path, monkeypatch, form, switch):
+def test_the_clipped_sum_equals_the_loop(hushgrad, runs, exact_size, tmp_path, monkeypatch, form, switch):
     rows, start = [FORMS[form](*said) for said in SAID[:6]], chats.llama().double()
     start.model.embed_tokens.requires_grad_(False)
 
@@ -207,8 +165,8 @@ def test_a_second_run_goes_on_from_an_adapter_within_one_budget(hushgrad, runs, 
     assert hushgrad("generate --model out --output a.jsonl --samples 3")[0] == 0
     assert [list(sample) for sample in lines(tmp_path / "a.jsonl")] == [["text"]] * 3
     second = f"{CHAT} {QUICK} --model out --output next --data pairs.jsonl --eval-data pairs.jsonl --precision bf16"
-    assert "give it as --earlier" in hushgrad(f"{second} --dry-run")[1]
-    assert held_out(hushgrad(f"{second} --earlier out --epochs 3")[1])[0] > 80
+    assert "together with 1 earlier run" in hushgrad(f"{second} --dry-run")[1]
+    assert held_out(hushgrad(f"{second} --epochs 3")[1])[0] > 80
     report = json.loads((tmp_path / "next/privacy_report.json").read_text("utf-8"))
     assert len(report["earlier"]) == 1 and report["epsilon_alone"] < report["epsilon"] <= 8
     assert (tmp_path / "next/model.safetensors").exists() and [paths(own).looped for own in runs] == [0, 0]

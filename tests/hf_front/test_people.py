@@ -36,7 +36,14 @@ def test_a_person_is_clipped_once(tmp_path, way):
     bound, before = oracle.splitting_bound(gradients), tiny.weights(model)
     data = [row | {"who": who} for row, who in zip(rows, PEOPLE, strict=True)]
     if way == "PerPerson":
-        data, options = people, {"eval_dataset": hushgrad.PerPerson(list(rows), PEOPLE, max_rows=1)}
+        data, options = (
+            people,
+            {
+                "eval_dataset": hushgrad.PerPerson(
+                    tiny.rows(seed=1)[: len(PEOPLE)], [(who,) for who in PEOPLE], max_rows=1
+                )
+            },
+        )
     elif way == "column":
         data = datasets.Dataset.from_list(data)
     settings |= {"max_steps": 1, "optim": "sgd", "learning_rate": 4, "max_grad_norm": bound}

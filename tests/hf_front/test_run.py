@@ -76,10 +76,10 @@ def test_args_seed_fixes_neither_the_noise_nor_dropout(tmp_path):
     ends, draws = [], []
     for _ in range(2):
         trainer = tiny.trainer(tmp_path, None, {"max_steps": 1, "seed": 1}, noise_seed=None)
+        trainer.model.register_forward_hook(lambda *_: draws.append(float(torch.rand(()))))
         trainer.train()
-        ends.append(trainer.model.classifier.weight)
-        draws.append(torch.initial_seed())
-    assert not torch.equal(*ends) and draws[0] != draws[1]
+        ends.append((trainer.model.classifier.weight, draws[-1]))
+    assert not torch.equal(ends[0][0], ends[1][0]) and ends[0][1] != ends[1][1]
     assert not json.loads(trainer.report().json())["seeded"]
 
 
@@ -130,6 +130,7 @@ def test_generation_in_evaluation(tmp_path):
         pairs(1),
         compute_metrics=lambda p: {"dimensions": p.predictions.ndim},
         noise_multiplier=2.0,
+        noise_seed=0,
     )
     trainer.train()
     metrics = trainer.evaluate()

@@ -213,4 +213,5 @@ def test_the_run_equals_private_trainers(case, tmp_path):
     assert not any(torch.equal(start[name], value) for name, value in model.named_parameters())
     ours, theirs = (json.loads(trainer.report().json()) for trainer in (front, core))
     assert ours.pop("lineage") != theirs.pop("lineage")  # each run has a random name
-    assert ours == theirs
+    assert ours.pop("description")["task"] == f"that of a {type(model).__name__}"
+    assert ours | {"description": theirs["description"]} == theirs

@@ -166,7 +166,7 @@ def full_disk(folder):
     error = error_of(lambda: trainer.save(folder))
     resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     dist.barrier()
-    with pytest.warns(UserWarning, match="goes back 1 steps"):
+    with pytest.warns(UserWarning, match="lacks 1 steps"):
         trainer.load(folder)
     return error, len(os.listdir(folder))
 

@@ -47,17 +47,3 @@ def test_it_states_the_engines_epsilon_and_counts_in_a_later_run(accountant, tmp
     assert pickle.loads(pickle.dumps(engine)).report().epsilon == report.epsilon
     (tmp_path / "report.json").write_text(report.json())
     assert 0 < regression_trainer(earlier=tmp_path / "report.json").epsilon(1e-4) <= report.epsilon
-
-
-def test_a_history_without_a_verdict_is_not_recorded():
-    engine = PrivacyEngine()
-    one_epoch(engine, noise_multiplier=1.0)
-    verdict = engine.report().independence
-    assert verdict in ("proved", "tested") and "| Steps | 2 |" in engine.report().markdown()
-    engine.accountant.load_state_dict(engine.accountant.state_dict())
-    assert engine.report().independence == verdict
-
-    other = PrivacyEngine()
-    other.accountant.load_state_dict({"history": [(2.0, 0.1, 5)], "mechanism": "prv"})
-    one_epoch(other, noise_multiplier=1.0)
-    assert (other.report().independence, other.report().steps) == ("not recorded", 7)

@@ -51,7 +51,6 @@ def test_a_resume_by_hand_keeps_the_steps(kind, into):
     if hasattr(run, into):
         getattr(run, into).load_state_dict(state)
     assert run.train(1).engine.accountant.history == [(1.0, 1.0, 3), (2.0, 1.0, 1)]
-    assert run.engine.report().independence == "proved"
     assert "privacy_ledger" not in run.optimizer.param_groups[0]
 
 
@@ -94,7 +93,6 @@ def test_a_history_that_is_restored_as_well_is_not_counted_twice(accountant_firs
     for load in loads if accountant_first else reversed(loads):
         load()
     assert run.train(1).steps == 3
-    assert run.engine.report().independence == "not recorded"
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")

@@ -1,37 +1,15 @@
-"""Programs whose results under the first release are in tests/stored/release-1, which is never written again."""
+"""Programs whose results under earlier releases are in tests/stored, which is never written again."""
 
 import warnings
 
 import torch
 from support.layouts import TinyModel, tiny_data, tiny_loss, tiny_trainer, weights_of
-from support.recommender import Recommender, lookups_of, private_trainer
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import hushgrad
 from hushgrad.opacus import PrivacyEngine
 from hushgrad.opacus.utils.batch_memory_manager import BatchMemoryManager
-
-
-def language_model(rule, optimizer, **options):
-    model = TinyModel()
-    trainer = tiny_trainer(model, rule, optimizer, noise_multiplier=1.0, **options)
-    trainer.fit(progress=False)
-    return weights_of(model), trainer.max_norm, trainer.epsilon()
-
-
-def with_dropout(model, tokens):
-    return tiny_loss(lambda own: nn.functional.dropout(model(own), 0.2), tokens)
-
-
-def recommender():
-    model = Recommender()
-    pipeline = hushgrad.SemiSync(lookups_of(model), start_batch=1)
-    trainer = private_trainer(
-        model, pipeline=pipeline, noise_multiplier=1.0, lazy_noise=True, micro_batch_size=2
-    )
-    trainer.fit(progress=False)
-    return weights_of(model), trainer.max_norm, trainer.epsilon()
 
 
 def opacus_program():
@@ -62,22 +40,6 @@ def opacus_program():
         return weights_of(model), optimizer.max_grad_norm, engine.get_epsilon(1e-5)
 
     return engine, model, optimizer, epoch
-
-
-def two_opacus_epochs():
-    epoch = opacus_program()[-1]
-    return [epoch(), epoch()][1]
-
-
-# Each gives the weights, the bound and ε.
-SEEDED_RUNS = {
-    "adaptive": lambda: language_model("adaptive", "adam", micro_batch_size=2),
-    "per-layer": lambda: language_model("per-layer", "sgd", method="loop"),
-    "dropout": lambda: language_model("automatic", "torch adam", loss_fn=with_dropout),
-    "people": lambda: language_model("fixed", "sgd", data=people(), micro_batch_size=2),
-    "pipeline": recommender,
-    "opacus": two_opacus_epochs,
-}
 
 
 def people():

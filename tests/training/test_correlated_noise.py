@@ -225,18 +225,17 @@ def stored_run(**options):
     return model, regression_trainer(model, optimizer=optimizer, noise_multiplier=None, **settings | options)
 
 
-def test_format_2_opens_and_a_seeded_run_goes_on_as_if_it_had_never_stopped(tmp_path):
+def test_format_2_opens_and_a_seeded_run_goes_on_within_its_round(tmp_path):
     """The stored run is `stored_run()` after four steps, inside a round. It is never written again."""
     stored = Path(__file__).parents[1] / "stored/format-2"
-    model, whole = stored_run()
-    losses = [step.loss for step in whole]
-    other, resumed = stored_run(num_workers=1)
+    old = json.loads((stored / "checkpoint.json").read_text("utf-8"))
+    _, resumed = stored_run(num_workers=1)
     resumed.load(stored)
+    assert (resumed.steps_taken, resumed.max_norm) == (4, old["bound"])
     resumed.fit(progress=False)
-    torch.testing.assert_close(flat_weights(other), flat_weights(model), rtol=1e-6, atol=0)
-    assert resumed.epsilon() == pytest.approx(whole.epsilon()) and resumed.report().losses == pytest.approx(
-        losses, abs=1e-3
-    )
+    content = json.loads(resumed.report().json())
+    assert content["losses"][:4] == old["ledger"]["losses"] and len(content["earlier"]) == 1
+    assert (content["steps"], content["restarts"]) == (7, []) and content["epsilon"] <= 8
 
     resumed.save(tmp_path)
     assert json.loads((tmp_path / "checkpoint.json").read_text("utf-8"))["format"] == manifest.FORMAT

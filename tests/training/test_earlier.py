@@ -10,7 +10,8 @@ from support.regression import flat_weights, regression_data, regression_model, 
 
 import hushgrad
 from hushgrad import BudgetExhaustedError, HushgradError, accounting
-from hushgrad._report import earlier
+from hushgrad._accounting import Phase, Spending, total_bound
+from hushgrad._report import reading
 
 STORED = Path(__file__).parents[1] / "stored"
 
@@ -21,8 +22,9 @@ def finished(**options):
     return trainer
 
 
-def spent(steps):
-    return accounting.epsilon([(1.0, 0.2, steps)], 1e-5)
+def spent(*runs):
+    """By their numbers of steps."""
+    return total_bound([Spending((Phase(1.0, 0.2, steps),)) for steps in runs], 1e-5).epsilon
 
 
 def counted(*sources):
@@ -38,7 +40,7 @@ def test_epsilon_the_bar_and_the_report_cover_all_the_runs(report, capsys):
     second = regression_trainer(earlier=[report], noise_multiplier=2.0, batch_size=4)
     assert second.epsilon() == spent(4)
     second.fit()
-    both = accounting.epsilon([(1.0, 0.2, 4), (2.0, 0.1, 4)], 1e-5)
+    both = total_bound([Spending((Phase(1.0, 0.2, 4),)), Spending((Phase(2.0, 0.1, 4),))], 1e-5).epsilon
     content = json.loads(second.report().json())
     assert second.epsilon() == content["epsilon"] == both and f"ε ≤ {both:.3f}" in capsys.readouterr().err
     assert content["epsilon_alone"] == accounting.epsilon([(2.0, 0.1, 4)], 1e-5)
@@ -51,7 +53,7 @@ def test_the_target_is_the_budget_for_all_the_runs(report, mechanism):
     second = finished(earlier=report, epsilon=5.0, noise_multiplier=None, mechanism=mechanism)
     assert 4.95 <= second.epsilon() <= 5
     for budget in (5.0, 1.0):
-        with pytest.raises(BudgetExhaustedError, match=r"have spent ε = 4\.99.* Give more than 5\.04"):
+        with pytest.raises(BudgetExhaustedError, match=r"count as ε = 4\.99.* Give more than 5\.04"):
             regression_trainer(earlier=second.report(), epsilon=budget, noise_multiplier=None)
     with pytest.raises(BudgetExhaustedError, match="had no noise"):
         regression_trainer(
@@ -66,13 +68,13 @@ def test_each_run_counts_once_and_equal_settings_make_no_two_runs_one(report, tm
     first.fit(progress=False)
     second = finished(earlier=first.report()).report()
     assert counted(tmp_path, first.report(), first.report()) == counted(first.report(), tmp_path) == spent(4)
-    assert counted(second) == counted(first.report(), second, tmp_path) == spent(8)
-    assert counted(first.report(), report) == spent(8)
+    assert counted(second) == counted(first.report(), second, tmp_path) == spent(4, 4)
+    assert counted(first.report(), report) == spent(4, 4)
 
     (fork := regression_trainer()).load(tmp_path)
     fork.step()
     assert counted(fork.report(), tmp_path) == spent(2)
-    assert counted(fork.report(), first.report()) == spent(6)
+    assert counted(fork.report(), first.report()) == spent(2, 4)
 
 
 def test_names_alone_do_not_make_one_run_stand_for_another(report, tmp_path):
@@ -125,8 +127,9 @@ def test_a_finished_run_goes_on_under_a_new_plan_and_that_resumes_in_its_turn(tm
     resumed.load(tmp_path / "second")
     resumed.fit(progress=False)
     assert torch.equal(flat_weights(last), flat_weights(other)) and 4.95 <= resumed.epsilon() <= 5
-    with pytest.raises(HushgradError, match=r"earlier \[\(1.0, 0.2, 4\)\] against \[\]"):
-        build(**plan)[1].load(tmp_path / "second")
+    (unaware := build(**plan)[1]).load(tmp_path / "second")
+    unaware.fit(progress=False)
+    assert unaware.epsilon() == resumed.epsilon()
 
 
 def test_what_the_first_release_stored_counts_and_passes_on_its_cautions(tmp_path):
@@ -134,7 +137,7 @@ def test_what_the_first_release_stored_counts_and_passes_on_its_cautions(tmp_pat
     assert counted(STORED / "release-1/report.json") == spent(4)
     old = torch.load(STORED / "release-1/pickles.pt", weights_only=False)["report"]
     content = json.loads(regression_trainer(earlier=old, seed=None).report().json())
-    assert content["epsilon"] == old.epsilon and content["earlier"][0]["independence"] == "not recorded"
+    assert content["epsilon"] == old.epsilon
     assert "seeded" in content["cautions"] and not content["seeded"]
 
 
@@ -177,8 +180,8 @@ def edited(**changes):
         (edited(lineage=[1]), "damaged"),
         (edited(lineage={"a": 5}), "more than its 4 steps"),
         (edited(date="<b>"), "date is"),
-        (edited(neighbouring_relation="replace"), "adding or removing"),
-        (edited(unit="person"), "unit of privacy is one person"),
+        (edited(neighbouring_relation="replace"), "another kind of neighbouring"),
+        (edited(unit="person"), "its unit is one person"),
     ],
 )
 def test_a_damaged_report_is_refused_with_its_cause(report, content, cause, tmp_path):
@@ -206,6 +209,6 @@ def test_other_bad_input_is_refused(report, tmp_path, monkeypatch):
     with pytest.raises(HushgradError, match="more than 1,000 runs"):
         regression_trainer(earlier=iter(lambda: report, None))
     (tmp_path / "report.json").write_text(report.json())
-    monkeypatch.setattr(earlier, "_LARGEST_FILE", 100)
+    monkeypatch.setattr(reading, "_LARGEST_FILE", 100)
     with pytest.raises(HushgradError, match="is no report"):
         counted(tmp_path / "report.json")

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 from collections import Counter
+from unittest import mock
 
 import pytest
 import torch
@@ -124,6 +125,8 @@ def test_the_host_waits_once_a_micro_batch_with_sums_queued(monkeypatch):
     monkeypatch.setattr(launching, "launch", lambda kernel, *_, **__: events.append(kernel.__name__))
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())
     monkeypatch.setattr(torch, "is_autocast_enabled", lambda device: False)
+    monkeypatch.setattr(torch, "get_device_module", lambda device: mock.Mock())
+    monkeypatch.setattr(torch, "Generator", lambda device="cpu", real=torch.Generator: real())
     monkeypatch.setattr(PlainUpdate, "apply", lambda *_: None)
     assert trainer.step().diagnostics.norms.tolist() == [1.0] * 6
     assert waits == [{"weighted_product", "weighted_sum"}] * 2 and paths(trainer).looped == 0

@@ -37,7 +37,7 @@ def test_without_noise_it_is_the_clipped_centred_sum_over_the_expected_size():
         [2 + step.diagnostics.batch_size / 5 for step in steps]
     )
     assert len({step.loss for step in steps}) > 1
-    assert "released without noise" in trainer.report().markdown()
+    assert "published without noise" in trainer.report().markdown()
 
 
 def test_its_noise_is_independent_and_has_its_share():
@@ -108,20 +108,34 @@ def mean_of(values, score_fn=lambda model, x: x, model=None, **options):
     )
 
 
-def test_a_mean_has_the_noise_that_its_epsilon_and_its_error_bar_state():
-    means = [mean_of([1.0, 2.0], low=-1, high=3, seed=seed) for seed in range(400)]
-    first, noise = means[0], np.array([own.value - 1.5 for own in means])
-    assert 0.99 <= first.epsilon == accounting.epsilon([(first.noise_multiplier, 1, 1)], 1e-5) <= 1
-    assert stats.kstest(noise, "norm", args=(0, first.noise_multiplier * 2 / 2)).pvalue > 0.01
-    assert (abs(noise) <= first.error).mean() == pytest.approx(0.95, abs=0.03)
-    assert str(first).startswith(f"{first.value:.4g} ± 7.3 (95%), at ε = 0.99")
-    assert mean_of([1.0], seed=None).value != mean_of([1.0], seed=None).value
+def test_a_means_error_bar_holds():
+    means = [mean_of([2.0, 3.0] * 10, low=-1, high=3, epsilon=20.0, seed=seed) for seed in range(200)]
+    first = means[0]
+    assert 19.8 <= first.epsilon == accounting.epsilon([(first.noise_multiplier, 1, 1)], 1e-5) <= 20
+    assert np.mean([abs(mean.value - 2.5) <= mean.error for mean in means]) == pytest.approx(0.95, abs=0.04)
+    assert str(first).startswith(f"{first.value:.4g} ± {first.error:.2g} (95%), at ε = 19.9")
+    assert mean_of([1.0], seed=None) != mean_of([1.0], seed=None)
+
+
+@pytest.mark.parametrize("added", [-1.0, 0.5, 3.0])
+def test_one_added_score_moves_all_that_a_mean_reads_by_at_most_what_is_charged(added, monkeypatch):
+    def query(scores):
+        asked = []
+        monkeypatch.setattr(
+            "hushgrad._scores.noised", lambda total, std, *_: asked.append(total / std) or 1.0
+        )
+        return mean_of(scores, low=-1, high=3), np.array(asked)
+
+    (mean, without), (same, within) = query([3.0] * 20), query([3.0] * 20 + [added])
+    assert mean == same  # so nothing but the noised values goes into it
+    shift = np.linalg.norm(within - without) * mean.noise_multiplier
+    assert shift == pytest.approx(1) if added != 0.5 else shift < 1
 
 
 def test_scores_are_clipped_and_no_item_can_reach_another():
     middle = mean_of([0.5] * 4).value
-    assert mean_of([9.0, math.inf, -3.0, math.nan]).value - middle == pytest.approx(0.5 / 4)
-    assert mean_of([0.0, 1.0, 1.0, 1.0], lambda _, x: x > x.min()).value - middle == pytest.approx(-0.5)
+    assert mean_of([9.0, math.inf, -3.0, math.nan]) == mean_of([1.0, 1.0, 0.0, 0.5]) != mean_of([0.5] * 4)
+    assert mean_of([0.0, 1.0, 1.0, 1.0], lambda _, x: x > x.min()) == mean_of([0.0] * 4)
 
     def through_a_buffer(model, x):
         assert not model.training and not torch.is_grad_enabled()
@@ -168,15 +182,15 @@ def test_an_item_leaves_nothing_for_the_next_or_in_the_model(road):
     assert (model.tensor, model.number, model.items, total) == (0, 0, [], 0)
 
 
-def test_the_last_digits_of_a_release_do_not_give_its_total_away():
+@pytest.mark.parametrize("seed", [None, 0])
+def test_the_last_digits_of_a_release_do_not_give_its_total_away(seed):
     """Unrounded, the true total alone leaves a difference that is the deviation times an fp32 number."""
 
     def is_a_draw(noise, std):
         return math.isclose(noise / std, float(np.float32(noise / std)), rel_tol=1e-13)
 
-    means = [mean_of([1.0, 1.0, 0.0], seed=seed) for seed in range(9)]
-    found = [is_a_draw(3 * own.value - 2, own.noise_multiplier / 2) for own in means]
-    options = {"private_loss": PrivateLoss(4.0), "clipping": hushgrad.AdaptiveClipping(), "seed": None}
+    found = []
+    options = {"private_loss": PrivateLoss(4.0), "clipping": hushgrad.AdaptiveClipping(), "seed": seed}
     trainer = given_losses([3.0, 3.0], steps=9, noise_multiplier=1.2345, **options)
     _, count_std, loss_std = trainer._step.share_noise(1.2345)
     for step in trainer:
@@ -192,9 +206,8 @@ def test_a_mean_on_a_model_matches_a_loop_and_counts_a_person_once():
     people = hushgrad.PerPerson(data, [0, 0, 0, 1, 2, 2], max_rows=3)
     by_person = torch.stack([own.mean() for own in scores.split([3, 1, 2])])
     for dataset, own in ((data, scores), (people, by_person)):
-        noise = mean_of([1.0] * len(own), high=2).value - 1
-        found = mean_of(dataset, squared_error, model, high=2).value
-        assert found - noise == pytest.approx(float(own.clamp(max=2).mean()), abs=1e-3)
+        found = mean_of(dataset, squared_error, model, high=2, epsilon=1e7).value
+        assert found == pytest.approx(float(own.clamp(max=2).mean()), abs=1e-3)
 
 
 @pytest.mark.parametrize(

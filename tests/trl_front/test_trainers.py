@@ -151,7 +151,11 @@ def test_a_person_is_clipped_once(tmp_path, form, way):
 def test_a_run_logs_nothing_of_its_data_and_resumes(tmp_path):
     settings = {"max_steps": 2, "save_strategy": "steps", "save_steps": 1, "logging_steps": 1, "bf16": True}
     settings |= {"per_device_train_batch_size": 3, "learning_rate": 0.1}
-    options = {"noise_multiplier": 2.0, "noise_seed": 1, "eval_dataset": data("chat").select([0, 1])}
+    options = {
+        "noise_multiplier": 2.0,
+        "noise_seed": 1,
+        "eval_dataset": datasets.Dataset.from_list([{"messages": chats.turns("good", "bad")}] * 2),
+    }
     whole, resumed = (build(hushgrad.trl, tmp_path, "chat", settings, "new", **options) for _ in range(2))
     whole.train()
     whole.predict(whole.train_dataset)

@@ -15,7 +15,7 @@ from hushgrad._errors import check_number
 
 _MAX_PHASES = 32
 MOST_NOISE = 1e12
-_RDP_ORDERS = (
+ORDERS = (
     *(1.02, 1.05, 1.1, 1.15, 1.2, 1.3, 1.4, 1.5, 1.6, 1.8, 2, 2.25, 2.5, 2.75, 3, 3.5, 4, 4.5, 5, 5.5),
     *range(6, 32),
     *range(32, 64, 4),
@@ -26,13 +26,14 @@ _RDP_ORDERS = (
 class Bound(NamedTuple):
     """An upper bound on ε, and where it came from.
 
-    "PLD" is the privacy loss distribution and "RDP" is Rényi differential privacy. "Gaussian" is the
+    "PLD" is the privacy loss distribution and "RDP" is Rényi differential privacy, with a filter for several runs.
+    "Gaussian" is the
     closed form without credit for sampling, which is exact for full batches. "none" is for an ε
     that needs no accountant: 0 before any step, and inf without noise.
     """
 
     epsilon: float
-    accountant: Literal["PLD", "RDP", "Gaussian", "none"]
+    accountant: Literal["PLD", "RDP", "RDP filter", "Gaussian", "none"]
 
 
 def bound(history: History, delta: float) -> Bound:
@@ -50,9 +51,7 @@ def renyi_bound(history: History, delta: float) -> Bound:
 
 def best_renyi_order(history: History, delta: float, orders: Sequence[float] | None) -> tuple[float, float]:
     """Return the least ε that these Rényi orders show, or by default those of `renyi_bound`, and its order."""
-    own = tuple(
-        check_number("An order", order, low=1.0) for order in (_RDP_ORDERS if orders is None else orders)
-    )
+    own = tuple(check_number("An order", order, low=1.0) for order in (ORDERS if orders is None else orders))
     tightest = bound(history, delta).epsilon
     if not 0 < tightest < math.inf:
         return tightest, 0.0
@@ -115,15 +114,23 @@ def _gaussian_epsilon(phases: Sequence[Phase], delta: float) -> float:
 
 
 def _rdp_epsilon(phases: Sequence[Phase], delta: float) -> float:
-    return _rdp_optimum(phases, delta, _RDP_ORDERS)[0]
+    return _rdp_optimum(phases, delta, ORDERS)[0]
 
 
 def _rdp_optimum(phases: Sequence[Phase], delta: float, orders: tuple[float, ...]) -> tuple[float, float]:
     from dp_accounting.rdp import compute_epsilon
 
-    divergences = sum(steps * _step_divergences(sigma, rate, orders) for sigma, rate, steps in phases)
-    epsilon, order = compute_epsilon(orders, divergences, delta)
+    epsilon, order = compute_epsilon(orders, divergences(phases, orders), delta)
     return float(epsilon), float(order)
+
+
+def divergences(history: History, orders: tuple[float, ...] = ORDERS) -> NDArray[np.float64]:
+    """The Rényi divergence of all the steps together, at each order."""
+    parts = [
+        steps * _step_divergences(min(sigma, MOST_NOISE), rate, orders)
+        for sigma, rate, steps in condense(tally(history), _MAX_PHASES)
+    ]
+    return np.asarray(np.sum(parts, axis=0))
 
 
 @functools.lru_cache(maxsize=2 * _MAX_PHASES)
@@ -134,8 +141,7 @@ def _step_divergences(sigma: float, rate: float, orders: tuple[float, ...]) -> N
     with _quiet_absl():
         accountant = RdpAccountant(orders).compose(PoissonSampledDpEvent(rate, GaussianDpEvent(sigma)))
     # A divergence that rounding took to zero or below would be read as ε = 0.
-    divergences = np.where(np.isnan(accountant.rdp), np.inf, np.maximum(accountant.rdp, 0))
-    return np.asarray(divergences + 1e-15)
+    return np.asarray(np.where(np.isnan(accountant.rdp), np.inf, np.maximum(accountant.rdp, 0)) + 1e-15)
 
 
 @contextlib.contextmanager

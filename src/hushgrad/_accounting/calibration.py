@@ -1,12 +1,12 @@
 """From a target to a plan: the steps in a number of epochs, and the noise that meets an ε."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from hushgrad._accounting.bounds import MOST_NOISE, Bound, bound
-from hushgrad._accounting.history import History
+from hushgrad._accounting.history import Phase
 from hushgrad._errors import SettingError, check_count, check_number
 
 _LEAST_NOISE = 1e-3
@@ -26,7 +26,7 @@ def least_noise(
     delta: float,
     sample_rate: float,
     steps: int,
-    bound: Callable[[History, float], Bound] = bound,
+    bound: Callable[[Sequence[Phase], float], Bound] = bound,
 ) -> float:
     """Return a σ whose `bound` is at most `target`, and within 0.2% of it wherever the bound is continuous.
 
@@ -44,7 +44,7 @@ def least_noise(
     previous = None
     for attempt in range(200):
         x = min(max(x, floor), ceiling)
-        epsilon = bound([(math.exp(x), sample_rate, steps)], delta).epsilon
+        epsilon = bound([Phase(math.exp(x), sample_rate, steps)], delta).epsilon
         if epsilon <= target:
             enough = x
         else:
@@ -55,7 +55,7 @@ def least_noise(
             or too_little == ceiling
         ):
             break
-        y = math.log(epsilon) if epsilon else aim - 10
+        y = min(math.log(epsilon), aim + 100) if epsilon else aim - 10
         slope = (y - previous[1]) / (x - previous[0]) if previous and x != previous[0] else -1.5
         previous = x, y
         x += min(max((aim - y) / min(slope, -1e-3), -2.0), 2.0)

@@ -2,4 +2,17 @@
 
 from hushgrad._checkpoint import manifest
 from hushgrad._checkpoint.manifest import CheckpointError, damaged
-from hushgrad._checkpoint.runs import restored_run, stored_phase, stored_run
+from hushgrad._checkpoint.runs import (
+    checked_stamp,
+    matching,
+    restored_ledger,
+    restored_plan,
+    restored_run,
+    restored_runs,
+    restored_selection,
+    restored_stretches,
+    stored_plan,
+    stored_run,
+    stored_runs,
+    stored_selection,
+)

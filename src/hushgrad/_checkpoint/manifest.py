@@ -1,7 +1,6 @@
 """`checkpoint.json`: everything in a checkpoint but its tensors. Reading it needs no torch."""
 
 import json
-import math
 import os
 import re
 import stat
@@ -10,11 +9,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hushgrad._accounting import Phase, tally
 from hushgrad._checkpoint.migration import upgraded
-from hushgrad._checkpoint.runs import checked_lineage, checked_stamp, matching, restored_run, stored_run
+from hushgrad._checkpoint.runs import (
+    checked_stamp,
+    matching,
+    restored_ledger,
+    restored_plan,
+    stored_ledger,
+    stored_plan,
+)
 from hushgrad._errors import HushgradError, check_count, check_number
-from hushgrad._mechanisms import BACKENDS, VERDICTS, CorrelatedNoise, Ledger, Plan, PrivateLoss
+from hushgrad._mechanisms import Ledger, Plan
 from hushgrad._version import __version__
 
 FORMAT = 3
@@ -44,80 +49,11 @@ class Manifest:
     weights_sha256: str | None = None
 
 
-def stored_plan(plan: Plan) -> dict[str, Any]:
-    """Here and below, every key is spelt out, so that renaming a field cannot change the format."""
-    loss = plan.private_loss
-    return {
-        "dataset_size": plan.dataset_size,
-        "batch_size": plan.batch_size,
-        "steps": plan.steps,
-        "noise_multiplier": plan.noise_multiplier,
-        "delta": plan.delta,
-        "target_epsilon": plan.target_epsilon,
-        "rows_per_person": plan.rows_per_person,
-        "groups": plan.groups,
-        "decay": plan.decay,
-        "private_loss": loss and {"max_loss": loss.max_loss, "share": loss.share},
-        "earlier": list(map(stored_run, plan.earlier)),
-    }
-
-
-def _restored_plan(plan: dict[str, Any]) -> Plan:
-    loss = plan["private_loss"]
-    return Plan(
-        dataset_size=plan["dataset_size"],
-        batch_size=plan["batch_size"],
-        steps=plan["steps"],
-        noise_multiplier=plan["noise_multiplier"],
-        delta=plan["delta"],
-        target_epsilon=plan["target_epsilon"],
-        rows_per_person=plan["rows_per_person"],
-        groups=plan["groups"],
-        decay=plan["decay"],
-        private_loss=loss and PrivateLoss(loss["max_loss"], loss["share"]),
-        earlier=tuple(map(restored_run, plan["earlier"])),
-    )
-
-
-def _stored_ledger(ledger: Ledger) -> dict[str, Any]:
-    return {
-        "phases": [[phase.noise_multiplier, phase.sample_rate, phase.steps] for phase in ledger.phases],
-        "bounds": ledger.bounds,
-        "seeded": ledger.seeded,
-        "lazy_noise": ledger.lazy_noise,
-        "independence": ledger.independence,
-        "tested": ledger.tested,
-        "losses": ledger.losses,
-        "lineage": ledger.lineage,
-        "prepaid_steps": ledger.prepaid_steps,
-        "restarts": ledger.restarts,
-        "seed_fingerprint": ledger.seed_fingerprint,
-        "backends": ledger.backends,
-    }
-
-
-def _restored_ledger(ledger: dict[str, Any]) -> Ledger:
-    return Ledger(
-        phases=[Phase(*phase) for phase in ledger["phases"]],
-        bounds=[tuple(change) for change in ledger["bounds"]],
-        seeded=ledger["seeded"],
-        lazy_noise=ledger["lazy_noise"],
-        independence=ledger["independence"],
-        tested=tuple(ledger["tested"]),
-        losses=ledger["losses"],
-        lineage=dict(ledger["lineage"]),
-        prepaid_steps=ledger["prepaid_steps"],
-        restarts=ledger["restarts"],
-        seed_fingerprint=ledger["seed_fingerprint"],
-        backends=list(ledger["backends"]),
-    )
-
-
 def _stored(manifest: Manifest) -> dict[str, Any]:
     return {
         "plan": stored_plan(manifest.plan),
         "clipping": manifest.clipping,
-        "ledger": _stored_ledger(manifest.ledger),
+        "ledger": stored_ledger(manifest.ledger),
         "bound": manifest.bound,
         "state": manifest.state,
         "folder": manifest.folder,
@@ -130,9 +66,9 @@ def _stored(manifest: Manifest) -> dict[str, Any]:
 
 def _restored(content: dict[str, Any]) -> Manifest:
     return Manifest(
-        _restored_plan(content["plan"]),
+        restored_plan(content["plan"]),
         content["clipping"],
-        _restored_ledger(content["ledger"]),
+        restored_ledger(content["ledger"]),
         check_number("bound", content["bound"]),
         dict(content["state"]),
         content["folder"],
@@ -150,19 +86,7 @@ def _checked(manifest: Manifest) -> Manifest:
     for name in manifest.checksums:
         if re.search(r"[/\\]", name):
             raise ValueError(f"{name!r:.80} is not the name of a file in its folder of tensors")
-    tally(ledger.phases)
-    CorrelatedNoise(check_count("groups", plan.groups), check_number("decay", plan.decay, closed=True))
-    check_count("prepaid_steps", ledger.prepaid_steps, low=0)
-    checked_lineage(ledger.lineage, ledger.steps)
-    for loss in ledger.losses:
-        check_number("a loss", loss, low=-math.inf)
-    for backend in ledger.backends:
-        matching("a backend", backend, "|".join(BACKENDS))
-    if ledger.independence is not None:
-        matching("independence", ledger.independence, "|".join(VERDICTS))
-    if ledger.seed_fingerprint is not None:
-        matching("seed_fingerprint", ledger.seed_fingerprint, "[0-9a-f]{16,64}")
-    edges = [0, *(check_count("a restart", step) for step in ledger.restarts), ledger.steps]
+    edges = [0, *ledger.restarts, ledger.steps]
     rounds = ledger.rounds_at(ledger.steps, plan.groups)
     if edges != sorted(edges) or rounds != ledger.steps - ledger.prepaid_steps:
         raise ValueError(f"its phases do not pay for its {ledger.steps} steps")
@@ -175,8 +99,8 @@ def _require_agreement(plan: Plan, ledger: Ledger) -> None:
     if ledger.steps > check_count("steps", plan.steps):
         raise ValueError(f"its ledger has {ledger.steps} steps, and its plan only {plan.steps}")
     sigma, rate = plan.noise_multiplier, plan.mechanism.sample_rate
-    # With a target, a resumed run of correlated noise may have raised its noise since.
-    may_be_less = plan.is_correlated and plan.target_epsilon is not None
+    # With a target, a resumed run may have raised its noise since.
+    may_be_less = bool(plan.is_correlated or plan.earlier) and plan.target_epsilon is not None
     for phase in ledger.phases:
         is_planned = phase.noise_multiplier == sigma or (may_be_less and phase.noise_multiplier < sigma)
         if not is_planned or phase.sample_rate != rate:

@@ -26,7 +26,8 @@ def _from_format_2(content: dict[str, Any]) -> None:
     steps = sum(steps for _, _, steps in ledger["phases"])
     # A run without a name takes that of its folder of tensors, which is as random.
     origin = state.pop("provenance", {"lineage": {content["folder"]: steps} if steps else {}})
-    proof = state.pop("independence", {"verdict": UNRECORDED if steps else None, "tested": []})
-    ledger |= {"lineage": origin["lineage"], "backends": [UNRECORDED] if steps else []}
-    ledger |= {"independence": proof["verdict"], "tested": proof["tested"]}
+    state.pop("independence", None)  # a diagnostic, which does not belong in what is published
+    content["plan"] |= {"selection": None, "on_other_data": []}
+    ledger |= {"lineage": origin["lineage"], "abandoned": {}, "distributed": True}
+    ledger["backends"] = [UNRECORDED] if steps else []
     content |= {"date": origin.get("date"), "weights_sha256": origin.get("weights_sha256")}

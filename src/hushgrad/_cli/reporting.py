@@ -7,13 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from hushgrad._cli.arguments import add_command
-from hushgrad._report import Report
+from hushgrad._errors import SettingError
+from hushgrad._report import saved_report
 
 _DESCRIBED = {
     "dataset": "the dataset",
     "curator": "its curator",
     "purpose": "the purpose",
     "item": "what one item is",
+    "model": "the starting model",
+    "task": "the task",
 }
 
 
@@ -22,7 +25,12 @@ def add_commands(commands: Any) -> None:
     command = add_command(commands, "report", summary, f"Print {summary}.")
     command.set_defaults(run=_report)
     add = command.add_argument
-    add("checkpoint", type=Path, metavar="CHECKPOINT", help="a folder that trainer.save() wrote")
+    add(
+        "checkpoint",
+        type=Path,
+        metavar="RUN",
+        help="the output of finetune, a checkpoint, or a report's JSON",
+    )
     add("--json", action="store_true", help="print one JSON object, and not Markdown")
     add("--plot", type=Path, metavar="FILE", help="draw epsilon and the bound in a .png, .svg or .pdf")
     for name, meaning in _DESCRIBED.items():
@@ -30,7 +38,12 @@ def add_commands(commands: Any) -> None:
 
 
 def _report(args: argparse.Namespace) -> None:
-    report = Report.load(args.checkpoint).describe(**{name: getattr(args, name) for name in _DESCRIBED})
+    if (saved := saved_report(args.checkpoint)) is None:
+        raise SettingError(
+            f"{args.checkpoint} holds no report and no checkpoint.json. Give a folder that finetune, save() or "
+            "save_model() wrote."
+        )
+    report = saved.describe(**{name: getattr(args, name) for name in _DESCRIBED})
     if args.plot:
         report.plot(args.plot)
     # A console or a file in a legacy code page has no Greek letters.

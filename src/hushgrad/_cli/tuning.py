@@ -41,7 +41,12 @@ def _add_finetune(commands: Any) -> None:
         )
         add(f"--{role}-column", metavar="NAME", help=usual)
     add("--max-rows", type=count, metavar="K", help="the most rows of one person in a step; by default 4")
-    add("--labels", nargs="+", metavar="NAME", help="by default those in the data, outside the guarantee")
+    add(
+        "--labels",
+        nargs="+",
+        metavar="NAME",
+        help="public names, or a file of them; by default selected privately",
+    )
     add("--max-length", type=count, metavar="TOKENS", help="by default 512, or the model's limit")
     add("--learn-prompts", action="store_true", help="learn prompts and users' turns too, not only answers")
     add("--encoding", help="of the files; by default UTF-8")
@@ -50,6 +55,13 @@ def _add_finetune(commands: Any) -> None:
     add("--delta", type=positive, metavar="D", help="by default 1e-5, or 1 / (10 N) if that is less")
     add("--mechanism", choices=("independent", "correlated"), default="independent", help="the kind of noise")
     add("--earlier", nargs="+", type=Path, default=[], metavar="FOLDER", help="runs that count towards E too")
+    add(
+        "--other-data",
+        action="store_true",
+        help="the model's private training had no one in common with this",
+    )
+    add("--curator", metavar="TEXT", help="who answers for the data, for the report")
+    add("--purpose", metavar="TEXT", help="what the model is for, for the report")
     add("--seed", type=int, help="makes the run repeatable; whoever knows it can remove the noise")
 
     group = command.add_argument_group("training", "The defaults follow from N and epsilon.")

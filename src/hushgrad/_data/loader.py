@@ -13,11 +13,12 @@ from torch.utils.data import DataLoader
 from hushgrad._data.copying import copy_of_batch
 from hushgrad._data.reader import Collated, MicroBatchSpec, Reader, extent
 from hushgrad._data.splitting import Indices, split_sample
-from hushgrad._devices import reseed, seeded, to_device
+from hushgrad._devices import to_device
 from hushgrad._errors import HushgradError, check_count
 from hushgrad._grads.causes import Cause
 from hushgrad._layout import Layout
 from hushgrad._mechanisms import Keys, Plan
+from hushgrad._randomness import reseed, seeded
 
 # Items are sorted by length within this many micro-batches, which are loaded together.
 _SORTED_TOGETHER = 16
@@ -121,10 +122,9 @@ class MicroBatchLoader:
         layout: Layout,
         micro_batch_size: int | None,
         num_workers: int,
-        is_seeded: bool,
         one_at_a_time: bool = False,
     ) -> None:
-        self.reader, self._layout, self._is_seeded = reader, layout, is_seeded
+        self.reader, self._layout = reader, layout
         self.limit = None if micro_batch_size is None else check_count("micro_batch_size", micro_batch_size)
         self._workers = check_count("num_workers", num_workers, low=0)
         self._one_at_a_time = one_at_a_time
@@ -137,17 +137,16 @@ class MicroBatchLoader:
 
     @contextmanager
     def micro_batches(self, plan: Plan, keys: Keys, step: int) -> Iterator[Iterable[MicroBatch]]:
-        """They are read one by one. In a seeded run, torch's generators are put back afterwards."""
-        seed = keys.torch_seed("step", step, self._layout.ranks.rank) if self._is_seeded else None
-        with seeded(seed, self._layout.device):
+        """They are read one by one. The global generators follow the secret key, and are put back afterwards."""
+        with seeded(keys.seed("step", step, self._layout.ranks.rank), self._layout.device):
             yield self.read(plan, keys, step)
 
     def read(self, plan: Plan, keys: Keys, step: int, seed_loads: bool = True) -> Iterator[MicroBatch]:
         """Seeding a load moves torch's generator, so a caller beside a running pass must not ask for it."""
-        if len(self.reader.dataset) != plan.dataset_size:
+        if len(self.reader.dataset) != (size := plan.true_size or plan.dataset_size):
             raise HushgradError(
                 f"The dataset has {len(self.reader.dataset)} items, but the plan was made for "
-                f"{plan.dataset_size}. Keep it as it is during a run."
+                f"{size}. Keep it as it is during a run."
             )
         if self._one_at_a_time:
             yield from map(self._micro_batch, itertools.chain.from_iterable(self._specs(plan, keys, step)))
@@ -181,12 +180,11 @@ class MicroBatchLoader:
 
     def _specs(self, plan: Plan, keys: Keys, step: int) -> list[list[MicroBatchSpec]]:
         """The step's micro-batches, in the lists in which they are loaded."""
-        ranks, draw, specs = self._layout.ranks, keys.torch_seed("rows", step), []
+        ranks, draw, specs = self._layout.ranks, int.from_bytes(keys.seed("rows", step)), []
         for share in split_sample(plan.mechanism.sample(keys, step), ranks, self.limit, self.reader.ordered):
-            # The pass has the same seed on all ranks, so that a model that skips layers at random makes the
-            # same collectives on each.
-            seeds = keys.torch_seed("load", step, share.start, ranks.rank), keys.torch_seed(step, share.start)
-            load_seed, pass_seed = seeds if self._is_seeded else (None, None)
+            load_seed = keys.seed("load", step, share.start, ranks.rank)
+            # A sharded model that skips layers at random must make the same collectives on each rank.
+            pass_seed = keys.seed(step, share.start, 0 if self._layout.is_sharded else ranks.rank)
             specs.append(
                 MicroBatchSpec(share.indices, share.largest_size, share.last, load_seed, pass_seed, draw)
             )
@@ -208,9 +206,7 @@ class MicroBatchLoader:
             num_workers=self._workers,
             collate_fn=_as_it_is,
             pin_memory=self._layout.device.type == "cuda",
-            generator=torch.Generator().manual_seed(
-                keys.torch_seed("workers", step, self._layout.ranks.rank)
-            ),
+            generator=torch.Generator(),  # it leaves the global one alone; each load has a seed of its own
         )
         return iter(loader)
 

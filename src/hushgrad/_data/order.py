@@ -1,7 +1,7 @@
 """Samples and groups are drawn by index, so an item must have one index: on every rank, and while its group lasts."""
 
 import hashlib
-import random
+import secrets
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -13,9 +13,9 @@ from torch.utils.data import Subset
 
 from hushgrad._data.people import PerPerson, nested
 from hushgrad._data.reader import Reader
-from hushgrad._devices import seeded
 from hushgrad._layout import Ranks
 from hushgrad._mechanisms import Keys
+from hushgrad._randomness import seeded
 
 _SPOT_CHECKS = 8
 
@@ -27,7 +27,7 @@ def require_same_order(reader: Reader, ranks: Ranks) -> None:
     datasets = list(nested(reader.dataset))
     orders = [np.asarray(own.indices) for own in datasets if isinstance(own, Subset)]
     orders += [part for own in datasets if isinstance(own, PerPerson) for part in (own._rows, own._starts)]
-    ranks.require_same({"the dataset's order (give random_split a seeded generator)": _digest(orders).hex()})
+    ranks.require_same({"the dataset's order (give random_split a seeded generator)": digest(orders).hex()})
 
     own = _spot_digest(reader)
     ranks.raise_if_peer_failed()
@@ -68,25 +68,23 @@ class OrderWatch:
 
 def _spot_digest(reader: Reader) -> bytes:
     """Of a few items, read from a fixed state of the global generators."""
-    streams = random.getstate(), np.random.get_state()
-    try:
-        random.seed(0)
-        np.random.seed(0)
-        with seeded(0, torch.device("cpu")):
-            indices = [part * len(reader.dataset) // _SPOT_CHECKS for part in range(_SPOT_CHECKS)]
-            return _digest(reader.items(indices))
-    finally:
-        random.setstate(streams[0])
-        np.random.set_state(streams[1])
+    with seeded(0, torch.device("cpu")):
+        indices = [part * len(reader.dataset) // _SPOT_CHECKS for part in range(_SPOT_CHECKS)]
+        return digest(reader.items(indices))
 
 
-def _digest(value: Any) -> bytes:
+def digest(value: Any, strict: bool = False) -> bytes:
+    """Objects of other kinds than tensors, arrays, text and numbers all count as equal, or if `strict` as unequal."""
     if isinstance(value, Mapping | list | tuple):
-        content = b"".join(map(_digest, value.values() if isinstance(value, Mapping) else value))
+        parts = value.values() if isinstance(value, Mapping) else value
+        is_flat = all(type(part) in (int, float) for part in parts)
+        content = repr(list(parts)).encode() if is_flat else b"".join(digest(part, strict) for part in parts)
     elif isinstance(value, Tensor) and value.layout == torch.strided and not value.is_complex():
         content = value.detach().cpu().double().numpy().tobytes()
     elif isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
         content = value.tobytes()
+    elif isinstance(value, str | bytes | int | float | None):
+        content = repr(value).encode()
     else:
-        content = repr(value).encode() if isinstance(value, str | bytes | int | float) else b""
+        content = secrets.token_bytes(16) if strict else b""
     return hashlib.sha256(content).digest()

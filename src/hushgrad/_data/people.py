@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset
 
 from hushgrad._data.reader import Collate, Collated, Reader, dataset_size
+from hushgrad._data.repeats import require_distinct
 from hushgrad._errors import SettingError, check_count
 from hushgrad._grads import one_loss_each
 from hushgrad._grads.causes import Cause, Remedy
@@ -35,6 +36,8 @@ class PerPerson:
         reduction: the "mean" or the "sum" of a person's losses.
     """
 
+    _owners: Sequence[Hashable] = ()
+
     def __init__(
         self,
         dataset: Any,
@@ -47,11 +50,12 @@ class PerPerson:
         if reduction not in ("mean", "sum"):
             raise SettingError(f'reduction is {reduction!r}. Give "mean" or "sum".')
         self._dataset, self._reduction = dataset, reduction
-        people = _numbered(owners)
+        people, self._owners = _numbered(owners)
         if len(people) != dataset_size(dataset):
             raise SettingError(
                 f"There are {len(people)} owners for {len(dataset)} rows. Give one for each row."
             )
+        require_distinct(dataset, people)
         self._rows = np.argsort(people, kind="stable")
         self._starts = np.concatenate([[0], np.cumsum(np.bincount(people))])
 
@@ -84,7 +88,12 @@ def grouping_of(people: PerPerson) -> tuple[list[int], dict[str, Any]]:
     return owners.tolist(), {"max_rows": people.max_rows, "reduction": people._reduction}
 
 
-def _numbered(owners: Any) -> NDArray[np.int64]:
+def owners_of(people: PerPerson) -> set[Hashable]:
+    return set(people._owners)
+
+
+def _numbered(owners: Any) -> tuple[NDArray[np.int64], list[Hashable]]:
+    """The number of each row's owner, and the owners in that order."""
     if isinstance(owners, Mapping | Set):
         raise SettingError(
             f"owners is a {type(owners).__name__}. Give a list, with one owner for each row in order."
@@ -97,7 +106,7 @@ def _numbered(owners: Any) -> NDArray[np.int64]:
                 f"The owner of row {row} is {given!r}. Give a number, a string or a tuple of them."
             )
         people.append(numbers.setdefault(owner, len(numbers)))
-    return np.array(people, dtype=np.int64)
+    return np.array(people, dtype=np.int64), list(numbers)
 
 
 def _by_value(owner: Any) -> Hashable:
@@ -173,6 +182,7 @@ def reader_for(dataset: Any, collate_fn: Collate | None) -> Reader:
         raise SettingError(
             f"A PerPerson is inside a {type(dataset).__name__}. Pick the rows first, and wrap them last."
         )
+    require_distinct(dataset)
     return Reader(dataset, collate_fn)
 
 

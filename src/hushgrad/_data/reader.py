@@ -12,9 +12,11 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default
 
 from hushgrad._data.copying import attributes, copy_of_item
 from hushgrad._data.rows.check import Checked, RowCheck
-from hushgrad._devices import seeded, upload
+from hushgrad._devices import upload
 from hushgrad._errors import HushgradError, SettingError
 from hushgrad._grads.causes import Cause
+from hushgrad._mechanisms import Selection
+from hushgrad._randomness import seeded
 
 Collate = Callable[[list[Any]], Any]
 
@@ -41,6 +43,14 @@ def dataset_size(dataset: Any) -> int:
     return len(dataset)
 
 
+class PublicSize(NamedTuple):
+    """A dataset whose own size is secret, with the size to plan from, and the release that gave that size if any."""
+
+    dataset: Any
+    size: int
+    selection: Selection | None = None
+
+
 @dataclass(frozen=True)
 class MicroBatchSpec:
     """What one process loads for one micro-batch."""
@@ -48,8 +58,8 @@ class MicroBatchSpec:
     indices: NDArray[np.int64]
     largest_size: int  # the greatest number of indices on any process
     last: bool
-    load_seed: int | None = None  # for torch's generator
-    pass_seed: int | None = None
+    load_seed: bytes | None = field(default=None, repr=False)  # for the global generators
+    pass_seed: bytes | None = field(default=None, repr=False)
     draw: int = 0  # picks the rows of a person who has too many; the same for a whole step
     shortest: int | None = None  # where items were sorted by length, the index of the shortest of them all
 

@@ -41,7 +41,10 @@ def label_of(value: object) -> str:
 
 def person_of(value: object) -> str:
     """Two spellings count as one person, which can only protect them more."""
-    person = folded(_name(value, "person"))
+    # Spaces go, and so do the characters that cannot be seen, such as a zero-width space.
+    person = "".join(
+        c for c in folded(_name(value, "person")) if c != " " and unicodedata.category(c) != "Cf"
+    )
     if not person:
         raise InputError("names no person. Fill that in, or remove the row.")
     return re.sub(r"^(\d+)\.0+$", r"\1", person)

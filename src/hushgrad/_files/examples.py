@@ -42,6 +42,14 @@ class Examples:
     unused: list[str]
     places: list[str]
     rows: list[dict[str, Any]]  # from each role to its value
+    named_columns: dict[
+        str, str
+    ]  # those that the user has named, as they did. One row's spelling shows in `columns`
+
+    @property
+    def has_chats(self) -> bool:
+        """It is the same for all rows."""
+        return _has_turns(self.rows[0])
 
 
 def read_examples(
@@ -63,12 +71,13 @@ def read_examples(
         examples = [_example(row, task, used) for row in rows]
         if task == "classification":
             _require_one_spelling(rows, examples)
+        _require_one_form(rows, examples)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     taken = {name for own in used.values() for name in own}
     unused = [name for name in header if name.strip() and name not in taken]
     return Examples(
-        path, task, {r: own[0] for r, own in used.items()}, unused, [r.place for r in rows], examples
+        path, task, {r: own[0] for r, own in used.items()}, unused, [r.place for r in rows], examples, given
     )
 
 
@@ -148,6 +157,18 @@ def _value(value: object, role: str, task: str) -> Any:
     return (
         cells.turns_of(value, role) if role == "prompt" or task == "open chat" else cells.chat_of(value, role)
     )
+
+
+def _has_turns(example: dict[str, Any]) -> bool:
+    return any(isinstance(value, list) for value in example.values())
+
+
+def _require_one_form(rows: list[Row], examples: list[dict[str, Any]]) -> None:
+    places = {_has_turns(example): row.place for row, example in zip(rows[::-1], examples[::-1], strict=True)}
+    if len(places) > 1:
+        raise InputError(
+            f"{places[True]} has a list of turns, and {places[False]} only text. Give all rows one form."
+        )
 
 
 def _require_one_spelling(rows: list[Row], examples: list[dict[str, Any]]) -> None:

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from hushgrad._extras import require
+from hushgrad._files.cells import label_of
 from hushgrad._files.row import InputError, Row, check_length
-from hushgrad._files.tables import find_header, from_table
+from hushgrad._files.tables import find_header, from_table, require_no_table
 
 LARGEST_FILE = 1 << 31  # bytes
 DEEPEST = 32  # levels of JSON
@@ -39,6 +40,17 @@ def read_rows(
     if not rows:
         raise InputError("it holds no examples. Give a file with at least one row.")
     return rows
+
+
+def read_labels(path: Path, encoding: str | None = None) -> list[str]:
+    """One on each line. A refusal follows the option's name."""
+    try:
+        return [label_of(line) for line in _lines(path, encoding or "utf-8") if line.strip()]
+    except (OSError, InputError) as error:
+        cause = getattr(error, "strerror", None) or str(error).rstrip(".")
+        raise InputError(
+            f"needs two or more names, or a file with one on each line, and {path} is not that: {cause}."
+        ) from None
 
 
 def _lines(path: Path, encoding: str) -> list[str]:
@@ -76,6 +88,7 @@ def _from_text(path: Path, lines: list[str], names: Collection[str], labelled: b
         return list(from_table(path, lines, *header))
     matches = {number: _LABEL_THEN_TEXT.fullmatch(line.rstrip()) for number, line in filled if labelled}
     if 2 * sum(map(bool, matches.values())) < len(filled):
+        require_no_table([line for _, line in filled])
         return [Row(f"line {number}", [("text", line)]) for number, line in filled]
     if stray := next((number for number, match in matches.items() if not match), None):
         raise InputError(

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 import sys
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -11,12 +12,15 @@ from hushgrad._extras import require
 from hushgrad._files.row import LONGEST_LINE, InputError, Row, check_length, folded
 
 _MOST_TITLE_LINES = 20
+_LOOKED_AT = 1000
 
 
 def find_header(
     filled: list[tuple[int, str]], names: Collection[str], is_table: bool
 ) -> tuple[int, str] | None:
-    """Its line and its delimiter. Below a title, or in a text file, it takes two known names to make a header."""
+    """Its line and its delimiter. Below a title it takes two known names to make a header, and in a text file
+    two, or one and a tab.
+    """
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))
     filled = [(number, line) for number, line in filled if line.strip(",;\t| ")]
     most = _MOST_TITLE_LINES if is_table else 1
@@ -27,9 +31,27 @@ def find_header(
 
     best = [(n, line, max(",;\t|", key=lambda d: known(line, d))) for n, line in filled[:most]]
     for number, line, delimiter in best:
-        if known(line, delimiter)[0] >= 2:
+        count, cells = known(line, delimiter)
+        if count >= 2 or (not is_table and count and cells > 1 and delimiter == "\t"):
             return number, delimiter
     return (best[0][0], best[0][2]) if best and is_table else None
+
+
+def require_no_table(lines: list[str]) -> None:
+    """Read as plain text, a table's names and numbers would be learnt with its texts."""
+    for delimiter in "\t,;|":
+        # In prose a space follows a comma or a semicolon, and numbers hold commas.
+        mark = re.compile(
+            r"\S *\t" if delimiter == "\t" else rf"(?<!\d)[{delimiter}]\S|\d[{delimiter}](?!\d{{3}}\b)\S"
+        )
+        if 2 * sum(bool(mark.search(line.strip())) for line in lines[:_LOOKED_AT]) > max(
+            2, len(lines[:_LOOKED_AT])
+        ):
+            raise InputError(
+                f"most of its lines have cells with {delimiter!r} between them, as a table has. Save it as .csv or "
+                ".tsv with a header, and name the column with --text-column. If the lines are plain text, save them "
+                "as JSON Lines."
+            )
 
 
 def from_table(path: Path, lines: list[str], start: int, delimiter: str) -> Iterator[Row]:
@@ -60,22 +82,39 @@ def from_table(path: Path, lines: list[str], start: int, delimiter: str) -> Iter
 
 
 def _unambiguous(lines: list[str], start: int, delimiter: str) -> list[tuple[int, list[str]]]:
-    """Spreadsheets quote the cells of a TSV file, and most scripts do not, so such a file is read both ways."""
-    readings, errors = [], []
-    for quoting in (csv.QUOTE_MINIMAL, csv.QUOTE_NONE) if delimiter == "\t" else (csv.QUOTE_MINIMAL,):
-        try:
-            readings.append(_split(lines, start, {"delimiter": delimiter, "quoting": quoting}))
-        except InputError as error:
-            errors.append(error)
-    if not readings:
-        raise errors[0]
-    quoted, raw = ([cells for _, cells in readings[which] if any(cells)][1:] for which in (0, -1))
-    if len(quoted) != len(raw) and len(set(map(len, raw))) == 1:
-        raise InputError(
-            f"it has {len(quoted)} rows if quotes enclose cells, and {len(raw)} if they are part of the text. "
-            "Save it as CSV or JSON Lines."
+    """Spreadsheets quote the cells of a TSV file, and most scripts do not.
+
+    So each line of one is also read by itself. Where both readings work they agree, or the file is refused, so that
+    no row decides how another is read.
+    """
+    try:
+        rows = _split(lines, start, {"delimiter": delimiter})
+    except InputError:
+        if delimiter != "\t":
+            raise
+        return _line_by_line(lines, start)
+    if delimiter == "\t":
+        quoted, alone = (
+            [cells for _, cells in own if any(cells)] for own in (rows, _line_by_line(lines, start))
         )
-    return readings[0]
+        if len(quoted) != len(alone) and len(set(map(len, alone[1:]))) == 1:
+            raise InputError(
+                f"it has {len(quoted) - 1} rows if quotes enclose cells, and {len(alone) - 1} if they are part of the "
+                "text. Save it as CSV or JSON Lines."
+            )
+    return rows
+
+
+def _line_by_line(lines: list[str], start: int) -> list[tuple[int, list[str]]]:
+    """Where a line's quotes do not enclose its cells, they are part of the text."""
+
+    def cells(line: str) -> list[str]:
+        try:
+            return next(csv.reader([line], delimiter="\t", skipinitialspace=True, strict=True), [])
+        except csv.Error:
+            return [cell.lstrip(" ") for cell in line.split("\t")]
+
+    return [(number, cells(line)) for number, line in enumerate(lines[start - 1 :], start)]
 
 
 def _split(lines: list[str], start: int, dialect: dict[str, Any]) -> list[tuple[int, list[str]]]:

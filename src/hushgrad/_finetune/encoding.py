@@ -38,6 +38,7 @@ class Encoder:
     max_length: int
     labels: Sequence[str] = ()
     learn_prompts: bool = False
+    knows_all_labels: bool = True  # if not, a held-out row with another label counts as a wrong answer
 
     def encode(self, examples: Examples) -> Encoded:
         items, cut = [], 0
@@ -88,7 +89,7 @@ class Encoder:
         return self._tensors(tokens), len(tokens[0])
 
     def _labelled(self, text: str, label: str) -> tuple[Item, int]:
-        if label not in self.labels:
+        if label not in self.labels and self.knows_all_labels:
             raise InputError(
                 f"has the label {label!r}, not one of {list(self.labels[:20])}. Mend it, or check --labels."
             )
@@ -96,7 +97,7 @@ class Encoder:
         if (length := len(ids)) > self.max_length:  # the tokenizer's own cut keeps its closing token
             ids = self.tokenizer(text, truncation=True, max_length=self.max_length)["input_ids"]
         own = torch.tensor(ids)
-        number = torch.tensor(self.labels.index(label))
+        number = torch.tensor(self.labels.index(label) if label in self.labels else IGNORE)
         return {"input_ids": own, "attention_mask": torch.ones_like(own), "label": number}, length
 
     def _tensors(self, tokens: _Tokens) -> Item:

@@ -12,9 +12,10 @@ from safetensors import SafetensorError
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from hushgrad._devices import seeded
 from hushgrad._errors import SettingError
 from hushgrad._finetune.settings import MAX_LENGTH
+from hushgrad._randomness import seeded
+from hushgrad._report import add_runs, runs_in_folder
 
 
 def _pretrained(kind: Any, name: str, **options: Any) -> Any:
@@ -62,7 +63,9 @@ def load_language_model(name: str, **options: Any) -> Any:
     """An adapter is merged into its base."""
     if is_adapter(name):
         base = load_language_model(_pretrained(peft.PeftConfig, name).base_model_name_or_path, **options)
-        return peft.PeftModel.from_pretrained(base, name).merge_and_unload().requires_grad_()
+        merged = peft.PeftModel.from_pretrained(base, name).merge_and_unload().requires_grad_()
+        add_runs(merged.config, runs_in_folder(name))
+        return merged
     model, found = _pretrained(transformers.AutoModelForCausalLM, name, output_loading_info=True, **options)
     if found["missing_keys"] or _looks_ahead(model):
         raise SettingError(

@@ -1,5 +1,6 @@
 """The output folder: which run it holds, and the model, the report and the card at the end."""
 
+import hashlib
 import json
 import os
 from collections.abc import Iterator, Mapping
@@ -9,12 +10,26 @@ from typing import Any
 
 import filelock
 
+from hushgrad._adapters import public_name
+from hushgrad._checkpoint import manifest
 from hushgrad._errors import SettingError
-from hushgrad._report import Report
+from hushgrad._finetune.choice import Choice
+from hushgrad._report import CHECKPOINT_FOLDER, REPORT_FILE, Report, beside_model, saved_report
 
-CHECKPOINT = "checkpoint"
 _RUN, _LOCK, _PARTIAL = "finetune.json", ".lock", ".partial"
-_FORMAT = 1
+_FORMAT = 2
+
+
+def model_identity(model: str) -> dict[str, Any]:
+    """A local model's path may hold a user's name, so only its digest is published."""
+    digest = hashlib.sha256(os.fsencode(model)).hexdigest()[:16] if os.path.isabs(model) else None
+    return {"model": public_name(model), "model_path_digest": digest}
+
+
+def _from_format_1(run: dict[str, Any]) -> dict[str, Any]:
+    """Its size is exact, and its columns are spelt as in the file, so they cannot be compared with the options."""
+    del run["columns"]
+    return run | model_identity(run["model"]) | {"selection": None}
 
 
 def stored_run(folder: Path) -> dict[str, Any] | None:
@@ -25,7 +40,9 @@ def stored_run(folder: Path) -> dict[str, Any] | None:
     try:
         stored = json.loads(file.read_bytes())
         if stored["format"] <= _FORMAT:
-            return dict(stored["run"])
+            run = dict(stored["run"]) if stored["format"] == _FORMAT else _from_format_1(stored["run"])
+            Choice.restored(run)
+            return run
     except (OSError, ValueError, KeyError, TypeError, RecursionError):
         raise SettingError(f"{file} is damaged. Restore it from a copy, or give another folder.") from None
     raise SettingError(
@@ -39,11 +56,16 @@ def check(folder: Path, run: Mapping[str, Any]) -> None:
         if folder.is_file() or {path.name for path in folder.glob("*")} - {_LOCK, _PARTIAL}:
             raise SettingError(f"--output {folder} holds other files. Give a new or an empty folder.")
     elif differences := [
-        f"{k} {stored.get(k)!r} there and {v!r} here" for k, v in run.items() if stored.get(k) != v
+        f"{k} {stored.get(k)!r} there and {v!r} here" for k, v in run.items() if stored.get(k, v) != v
     ]:
         raise SettingError(
             f"--output {folder} holds another run: {'; '.join(differences[:3])}. To resume it, give the same "
             "command as before; for a new run, give another folder."
+        )
+    elif (folder / REPORT_FILE).exists() and not (folder / CHECKPOINT_FOLDER / manifest.FILE).exists():
+        raise SettingError(
+            f"--output {folder} holds a finished run without its checkpoint. Training again would spend epsilon again, "
+            f"and replace the model. To go on from it, give --model {folder}, a larger --epsilon and another --output."
         )
 
 
@@ -71,12 +93,12 @@ def claimed(folder: Path, run: Mapping[str, Any]) -> Iterator[None]:
 
 
 def write(folder: Path, model: Any, tokenizer: Any, run: Mapping[str, Any], report: Report) -> None:
-    """The report comes first, so that no kill leaves a model without one."""
-    (folder / "privacy_report.md").write_text(report.markdown(), encoding="utf-8")
-    (folder / "privacy_report.json").write_text(report.json(), encoding="utf-8")
+    """The card comes last, and so shows that the run is finished."""
     (folder / "README.md").unlink(missing_ok=True)  # PEFT would edit it
-    model.save_pretrained(folder)
+    with beside_model(folder, report):
+        model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+    report = saved_report(folder) or report  # it now has the files' hashes
     (folder / "README.md").write_text(_card(run, report, hasattr(model, "peft_config")), encoding="utf-8")
 
 
@@ -87,7 +109,7 @@ def _card(run: Mapping[str, Any], report: Report, is_adapter: bool) -> str:
         "library_name": "peft" if is_adapter else "transformers",
         "pipeline_tag": pipeline,
         "tags": ["differential-privacy", "hushgrad"],
-    } | ({} if os.path.isabs(run["model"]) else {"base_model": run["model"]})
+    } | ({} if run["model_path_digest"] else {"base_model": run["model"]})
     blocks = [
         "\n".join(["---", *(f"{name}: {json.dumps(value)}" for name, value in header.items()), "---"]),
         "# A model fine-tuned with differential privacy",

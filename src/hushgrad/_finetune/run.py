@@ -12,7 +12,7 @@ import torch
 from hushgrad._adapters import frozen_base, leaving_out
 from hushgrad._checkpoint import manifest
 from hushgrad._clipping import AdaptiveClipping, FixedClipping
-from hushgrad._data import PerPerson
+from hushgrad._data import PerPerson, PublicSize
 from hushgrad._devices import to_device
 from hushgrad._files import Examples
 from hushgrad._finetune import memory, models, output
@@ -20,20 +20,20 @@ from hushgrad._finetune.encoding import Encoder, Item
 from hushgrad._finetune.losses import log_likelihoods, objective_for, under_autocast
 from hushgrad._finetune.plan import Job
 from hushgrad._finetune.processes import Processes, blocks_of, has_bf16, joined
+from hushgrad._finetune.prompts import note_training_file
 from hushgrad._finetune.settings import BETAS, Options, rate_factor
 from hushgrad._mechanisms import CorrelatedNoise, PrivateLoss
 from hushgrad._optim import FusedAdam
-from hushgrad._report import Report
+from hushgrad._report import CHECKPOINT_FOLDER, Report, checked_description, with_weights
 from hushgrad._rounding import round_up
 from hushgrad._shards import is_dtensor
-from hushgrad._training import PrivateTrainer, StepResult
+from hushgrad._training import PrivateTrainer, StepResult, hash_of_model
 
 
 def finetune(options: Options, train: Examples, held_out: Examples | None) -> bool:
     """False if SIGTERM has stopped the run before its end."""
-    job = Job.of(options, train)
     with joined(options.layout) as processes, contextlib.ExitStack() as stack:
-        run = Run(job, held_out, processes)
+        run = Run(Job.of(options, train, processes.ranks), held_out, processes)
         processes.say(run.plan)
         if options.dry_run:
             return True
@@ -60,13 +60,16 @@ class Run(PrivateTrainer):
         self._has_left = False  # on SIGTERM, with a checkpoint
         self._bf16 = bf16 = options.precision == "bf16" if options.precision else has_bf16(device)
         with processes.ranks.together():
+            checked_description(job.description())
             tokenizer = models.load_tokenizer(job.model, causal=not job.labels)
             # On a CPU, the fused attention's backward pass is slow in bf16.
             model = models.build(job.model, tokenizer, job.labels, job.rank, bf16 and device.type == "cpu")
             max_length = models.longest(model, tokenizer, options.max_length)
             self.identity = job.identity(max_length)
             output.check(options.output, self.identity)
-            self._encoder = encoder = Encoder(tokenizer, max_length, job.labels, options.learn_prompts)
+            self._encoder = encoder = Encoder(
+                tokenizer, max_length, job.labels, options.learn_prompts, bool(options.labels)
+            )
             encoded = encoder.encode(job.train)
             self._items, self._held_out = encoded.items, encoder.encode(held_out).items if held_out else []
         if bf16 and processes.layout != "fsdp":
@@ -77,10 +80,13 @@ class Run(PrivateTrainer):
         self._micro = self._fit_in_memory()
         loss = under_autocast(self._objective.loss, bf16)
         self._adam = FusedAdam([own for own in model.parameters() if own.requires_grad], betas=BETAS)
+        dataset = (
+            PerPerson(self._items, job.owners, max_rows=job.max_rows or 1) if job.owners else self._items
+        )
         super().__init__(
             processes.wrapped(model),
             self._adam,
-            PerPerson(self._items, job.owners, max_rows=job.max_rows or 1) if job.owners else self._items,
+            PublicSize(dataset, job.choice.size, job.choice.selection),
             lambda _, batch: loss(model, batch),
             batch_size=settings.batch_size,
             epochs=settings.epochs,
@@ -94,7 +100,10 @@ class Run(PrivateTrainer):
             private_loss=PrivateLoss(self._objective.max_loss),
             earlier=options.earlier,
             recompute=options.recompute,
+            other_data=options.other_data,
         )
+        if not (options.output / CHECKPOINT_FOLDER / manifest.FILE).exists():
+            self.check_budget()
         shared = f", {processes.ranks.size} processes under {processes.layout}" if processes.layout else ""
         machine = f"{device.type}, {'bf16' if bf16 else 'fp32'}{shared}, micro-batches of {self._micro}"
         self.plan = job.shown(self, encoded, max_length, machine)
@@ -123,7 +132,7 @@ class Run(PrivateTrainer):
         )
 
     def train(self) -> None:
-        task, checkpoint = self._job.train.task, self._job.options.output / output.CHECKPOINT
+        task, checkpoint = self._job.train.task, self._job.options.output / CHECKPOINT_FOLDER
         if task == "preference":  # from the starting weights, so that no second model is held
             for items in filter(None, (self._items, self._held_out)):
                 for item, reference in zip(items, self._pairs(log_likelihoods, items).float(), strict=True):
@@ -152,7 +161,7 @@ class Run(PrivateTrainer):
             self._has_left = self.steps_taken % (groups or 1) == 0 and self.should_stop()
             if self._has_left or self.steps_taken % every == 0 or self.steps_taken == self.total_steps:
                 with leaving_out(self._model, self._frozen):
-                    self.save(options.output / output.CHECKPOINT)
+                    self.save(options.output / CHECKPOINT_FOLDER)
             yield result
 
     def export(self) -> None:
@@ -162,13 +171,17 @@ class Run(PrivateTrainer):
         weights = {name: _whole(own).cpu() for name, own in trained.items()}
         with ranks.together():
             if ranks.rank == 0:
-                model = models.build(job.model, self._encoder.tokenizer, job.labels, job.rank)
+                # The one that encoded the data keeps the settings of its last call.
+                tokenizer = models.load_tokenizer(job.model, causal=not job.labels)
+                model = models.build(job.model, tokenizer, job.labels, job.rank)
                 model.load_state_dict(weights, strict=False)
                 # An adapter has no place for label names, nor for another adapter beneath it.
                 if job.rank and (job.labels or models.is_adapter(job.model)):
                     model = model.merge_and_unload()
-                report = Report.load(folder / output.CHECKPOINT).describe(**job.description())
-                output.write(folder, model, self._encoder.tokenizer, self.identity, report)
+                with leaving_out(model, frozen_base(model)):
+                    report = with_weights(Report.load(folder / CHECKPOINT_FOLDER), hash_of_model(model))
+                output.write(folder, model, tokenizer, self.identity, report.describe(**job.description()))
+                note_training_file(folder, job.train, job.options.encoding)
                 print(
                     f"saved in {folder}, with epsilon {round_up(report.epsilon)} at delta {report.delta:.3g}"
                 )

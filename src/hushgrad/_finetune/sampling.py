@@ -12,12 +12,14 @@ import torch
 import transformers
 from tqdm.auto import tqdm
 
-from hushgrad._devices import seeded
 from hushgrad._errors import SettingError, check_number
 from hushgrad._files import Examples, InputError
 from hushgrad._finetune import models, output
 from hushgrad._finetune.encoding import Turns, as_turns, render, start_token
 from hushgrad._finetune.processes import has_bf16, own_device
+from hushgrad._finetune.prompts import require_public
+from hushgrad._randomness import seeded
+from hushgrad._report import REPORT_FILE
 
 _UNPROMPTED = 100
 _MARK = "\ue000"  # stands for a turn's words, to show what a template writes around them
@@ -51,6 +53,8 @@ def generate(options: Sampling, prompts: Examples | None) -> None:
         raise SettingError(
             f"--model {options.model} holds an unfinished run. Give its finetune command again."
         )
+    if prompts and Path(options.model, REPORT_FILE).exists():
+        require_public(prompts, Path(options.model))
     sampler = _Sampler(options, run)
     given = list(sampler.checked(prompts)) if prompts else [""]
     each = options.samples or (1 if prompts else _UNPROMPTED)

@@ -1,10 +1,8 @@
-"""What the user asks for, and the rules that settle the rest from N and ε. Both are public, so the rules are free."""
+"""What the user asks for, and the rules that settle the rest from ε and the noised N."""
 
 import math
 from dataclasses import dataclass
 from pathlib import Path
-
-from hushgrad._errors import SettingError
 
 BETAS = (0.7, 0.999)  # the usual 0.9 lags by ten steps, which is too much in a run of a few dozen
 MAX_LENGTH = 512
@@ -21,6 +19,11 @@ class Options:
     epsilon: float
     output: Path
     dry_run: bool
+    person_column: str | None
+    encoding: str | None
+    curator: str | None
+    purpose: str | None
+    other_data: bool
     max_rows: int | None
     labels: list[str] | None
     max_length: int | None
@@ -56,17 +59,19 @@ class Settings:
 def settle(options: Options, size: int) -> Settings:
     """For `size` units of privacy. docs/finetuning.md gives the runs behind these rules."""
     usual = round(4.6 * math.sqrt(size) * (3 / options.epsilon) ** 0.1)
-    batch_size = options.batch_size or max(1, min(usual, size))
-    if batch_size > size:
-        raise SettingError(f"--batch-size is {batch_size}, but N is {size}. Give at most {size}.")
+    batch_size = max(1, min(options.batch_size or usual, size))
     rate = 8e-3 / (5 if options.whole_model else 1)
     return Settings(
         batch_size,
         options.epochs or max(3, math.ceil(_FEWEST_STEPS * batch_size / size)),
         options.learning_rate or rate,
         options.max_norm,
-        options.delta or min(1e-5, 0.1 / size),
+        delta_for(options, size),
     )
+
+
+def delta_for(options: Options, size: int) -> float:
+    return options.delta or min(1e-5, 0.1 / size)
 
 
 def rate_factor(step: int, steps: int) -> float:

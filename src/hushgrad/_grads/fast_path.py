@@ -50,7 +50,7 @@ class Probed(Protocol):
     def all_items(self) -> Sequence[Any]: ...
 
     def rewind(self) -> None:
-        """In a seeded run, set torch's generators for this micro-batch, whatever was tried before."""
+        """Set the global generators for this micro-batch, whatever was tried before."""
 
 
 class Examples(Probed, Protocol):

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from hushgrad._devices import generator_rewinder, upload, upload_numbers
+from hushgrad._devices import upload, upload_numbers
 from hushgrad._grads.causes import Cause, Remedy
 from hushgrad._grads.checks.buffers import restored_buffers
 from hushgrad._grads.checks.writes import Write
@@ -23,6 +23,7 @@ from hushgrad._grads.records.kinds import Record, copied
 from hushgrad._grads.records.norms import measure, safe_norms
 from hushgrad._kernels import products_for
 from hushgrad._precision import full_precision
+from hushgrad._randomness import generator_rewinder
 from hushgrad._torch_private import without_dispatch_modes, without_torch_function
 
 # The most passes that measure: to find the shared parameters, to find who needs float64, with that, and a spare.

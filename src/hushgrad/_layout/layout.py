@@ -102,6 +102,10 @@ class Layout:
                 name = prefix + name.removeprefix(f"{prefix}module.")
         return plain_name(name)
 
+    @property
+    def is_sharded(self) -> bool:
+        return bool(self._sharded or self.sharded_tables)
+
     def is_under_fsdp(self, name: str, parameter: Tensor) -> bool:
         return is_dtensor(parameter) and name not in self.sharded_tables
 
@@ -153,7 +157,7 @@ class Layout:
             yield stack.enter_context(self.hiding_tables())
 
     def obstacle_to_compiling(self) -> str | None:
-        if self._sharded or self.sharded_tables:
+        if self.is_sharded:
             return "the model is sharded, and its collectives cannot be part of the graph"
         return "its tables are served from fetched rows" if self.hiding_tables is not _no_tables else None
 

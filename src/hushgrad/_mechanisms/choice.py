@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from hushgrad._accounting import Phase, bound, least_noise
+from hushgrad._accounting import MOST_NOISE, Phase, Spending, least_noise, total_bound
 from hushgrad._errors import SettingError
 from hushgrad._mechanisms.correlated import variance_factor
 from hushgrad._mechanisms.settings import CorrelatedNoise
@@ -14,6 +14,7 @@ from hushgrad._mechanisms.settings import CorrelatedNoise
 _MEMORY = 1 / 4
 # A smaller saving does not repay the second draw.
 _LEAST_SAVING = 0.02
+_NOTHING = Spending()
 _DECAYS = sorted({round(1 - float(f"{10 ** (-power / 40):.2g}"), 6) for power in range(161)})
 
 
@@ -25,7 +26,8 @@ class Choice:
     batch_size: int
     steps: int
     delta: float
-    earlier: tuple[Phase, ...] = ()
+    earlier: tuple[Spending, ...] = ()
+    beside_steps: Spending = _NOTHING
 
     def settle(self, asked: CorrelatedNoise, epsilon: float | None, sigma: float) -> tuple[int, float]:
         """The groups and the decay, for a target `epsilon` or else for the multiplier `sigma`."""
@@ -40,7 +42,7 @@ class Choice:
 
     def sigma(self, groups: int, epsilon: float) -> float:
         """The least multiplier at which the plan, with the earlier runs, spends at most `epsilon`."""
-        return _sigma(epsilon, self.delta, *self._rounds(groups), self.earlier)
+        return _sigma(epsilon, self.delta, *self._rounds(groups), self.earlier, self.beside_steps)
 
     def relative_error(self, groups: int, decay: float, sigma: float) -> float | None:
         """The deviation that the noise leaves in the weights, over that of independent noise at the same ε.
@@ -58,8 +60,13 @@ class Choice:
 
     def _epsilon(self, groups: int, sigma: float) -> float | None:
         """With the earlier runs. None where no search for σ could find it again."""
-        epsilon = bound([*self.earlier, Phase(sigma, *self._rounds(groups))], self.delta).epsilon
-        return epsilon if max(1e-3, 1.01 * bound(self.earlier, self.delta).epsilon) < epsilon < 1e3 else None
+        epsilon, least = (
+            total_bound(
+                [*self.earlier, self.beside_steps.after([Phase(noise, *self._rounds(groups))])], self.delta
+            )
+            for noise in (sigma, MOST_NOISE)
+        )
+        return epsilon.epsilon if max(1e-3, 1.01 * least.epsilon) < epsilon.epsilon < 1e3 else None
 
     def _harm(self, groups: int, decay: float) -> float:
         """The variance left in the weights at σ = 1, in units of what independent noise leaves."""
@@ -96,5 +103,13 @@ class Choice:
 
 
 @functools.lru_cache(maxsize=256)
-def _sigma(epsilon: float, delta: float, rate: float, rounds: int, earlier: tuple[Phase, ...]) -> float:
-    return least_noise(epsilon, delta, rate, rounds, lambda own, delta: bound([*earlier, *own], delta))
+def _sigma(
+    epsilon: float, delta: float, rate: float, rounds: int, earlier: tuple[Spending, ...], beside: Spending
+) -> float:
+    return least_noise(
+        epsilon,
+        delta,
+        rate,
+        rounds,
+        lambda phases, delta: total_bound([*earlier, beside.after(phases)], delta),
+    )

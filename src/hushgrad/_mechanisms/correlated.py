@@ -3,7 +3,7 @@
 import math
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -30,6 +30,7 @@ class CorrelatedDPSGD:
     noise_multiplier: float  # the σ that each round is charged at
     groups: int
     decay: float
+    true_size: int | None = field(default=None, repr=False)  # where `dataset_size` only sets the rate
     sampler: ClassVar[str] = "cyclic_poisson"
 
     @property
@@ -40,7 +41,7 @@ class CorrelatedDPSGD:
     def sample(self, keys: Keys, number: int) -> NDArray[np.int64]:
         """The indices of step `number`'s sample, ascending."""
         if keys not in _members:
-            _members[keys] = draw_groups(keys.groups, self.dataset_size, self.groups)
+            _members[keys] = draw_groups(keys.groups, self.true_size or self.dataset_size, self.groups)
         group = _members[keys][(number - keys.first_step) % self.groups]
         return group[poisson_sample(keys.sampling, number, len(group), self.sample_rate)].astype(np.int64)
 

@@ -40,9 +40,9 @@ class Keys:
         self.sampling = _derive(secret, "sampling")
         self._torch = _derive(secret, "torch")
 
-    def torch_seed(self, *position: int | str) -> int:
+    def seed(self, *position: int | str) -> bytes:
         """A seed for dropout and augmentation at one position in a run."""
-        return int.from_bytes(_derive(self._torch, repr(position))[:7])
+        return _derive(self._torch, repr(position))
 
     def __reduce__(self) -> NoReturn:
         raise NotPicklableError(NOT_PICKLED)

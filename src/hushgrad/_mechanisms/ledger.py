@@ -1,16 +1,26 @@
 """What has been released."""
 
-from collections.abc import Iterable
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 from hushgrad._accounting import Phase
 
 UNRECORDED = "not recorded"
-# A run has the last of these that any of its steps had.
-VERDICTS = ("proved", "one at a time", "tested", UNRECORDED)
 BACKENDS = ("triton", "numba", "torch", UNRECORDED)
+
+
+class Stretch(NamedTuple):
+    """Steps that were taken under one name, from number `start` to before `end`, and what each cost at most."""
+
+    start: int
+    end: int
+    noise_multiplier: float
+    sample_rate: float
+
+    def charge(self, groups: int) -> Phase:
+        return Phase(self.noise_multiplier, self.sample_rate, -((self.start - self.end) // groups))
 
 
 @dataclass
@@ -21,19 +31,18 @@ class Ledger:
     bounds: list[tuple[int, float]] = field(default_factory=list)  # (first step, bound), one for each change
     seeded: bool = False  # whether any step's noise came from a seed
     lazy_noise: bool = False  # whether any step's noise for a table was put off until its rows were read
-    independence: str | None = (
-        None  # how the examples are known not to act on each other; None before any step
-    )
-    tested: tuple[str, ...] = ()  # the places in the code that were tested, and not proved
     losses: list[float] = field(default_factory=list)  # each step's noised loss, if the run releases it
     # A random name for each stretch between two loads, with the count of steps at its end. It tells one run from
     # another of the same settings.
     lineage: dict[str, int] = field(default_factory=dict)
+    # By name, steps that were released before the run went back to an older checkpoint. They stay charged.
+    abandoned: dict[str, Stretch] = field(default_factory=dict)
     # With correlated noise, `phases` count rounds.
     prepaid_steps: int = 0  # those that came after the first of their round
     restarts: list[int] = field(default_factory=list)  # the steps at which a new key began a new round
     seed_fingerprint: str | None = None  # of the latest key, if it came from a seed
     backends: list[str] = field(default_factory=list)  # the kernels that ran, on any rank
+    distributed: bool = False  # whether any step was taken by several processes
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """An older pickle lacks the newer fields."""
@@ -42,6 +51,33 @@ class Ledger:
     @property
     def steps(self) -> int:
         return sum(phase.steps for phase in self.phases) + self.prepaid_steps
+
+    @property
+    def abandoned_steps(self) -> int:
+        return sum(stretch.end - stretch.start for stretch in self.abandoned.values())
+
+    def keep_charged(
+        self, lineage: Mapping[str, int], phases: Sequence[Phase], abandoned: Mapping[str, Stretch]
+    ) -> None:
+        """Given another ledger's parts: if it is of this run, charge its steps that this one does not hold."""
+        if self.lineage.keys().isdisjoint(lineage):
+            return
+        dearest = min(phase.noise_multiplier for phase in phases), max(phase.sample_rate for phase in phases)
+        taken = [
+            (
+                name,
+                Stretch(max((other for other in lineage.values() if other < end), default=0), end, *dearest),
+            )
+            for name, end in lineage.items()
+        ]
+        for name, stretch in [*taken, *abandoned.items()]:
+            known = self.abandoned.get(name, stretch)
+            start, end = (
+                max(min(stretch.start, known.start), self.lineage.get(name, 0)),
+                max(stretch.end, known.end),
+            )
+            if start < end:
+                self.abandoned[name] = known._replace(start=start, end=end)
 
     def rounds_at(self, steps: int, groups: int) -> int:
         """How many rounds had begun after `steps` of the steps, in a run with this many groups."""
@@ -80,8 +116,3 @@ class Ledger:
             self.phases[-1] = cost._replace(steps=self.phases[-1].steps + cost.steps)
         else:
             self.phases.append(cost)
-
-    def note_independence(self, verdict: str, tested: Iterable[str]) -> None:
-        self.independence = max(self.independence or verdict, verdict, key=VERDICTS.index)
-        if verdict == "tested":
-            self.tested = tuple(dict.fromkeys([*self.tested, *tested]))

@@ -2,15 +2,18 @@
 
 import math
 import warnings
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
-from hushgrad._accounting import Phase, bound, steps_for
+from hushgrad._accounting import MOST_NOISE, Phase, Spending, steps_for, total_bound
 from hushgrad._errors import BudgetExhaustedError, SettingError, check_count, check_number
 from hushgrad._mechanisms.choice import Choice
 from hushgrad._mechanisms.correlated import CorrelatedDPSGD
-from hushgrad._mechanisms.earlier import EarlierRun, history_of
+from hushgrad._mechanisms.earlier import EarlierRun
+from hushgrad._mechanisms.ledger import Ledger
 from hushgrad._mechanisms.poisson import PoissonDPSGD
+from hushgrad._mechanisms.selection import Selection
 from hushgrad._mechanisms.settings import CorrelatedNoise, PrivateLoss
 from hushgrad._rounding import round_up
 
@@ -18,6 +21,8 @@ from hushgrad._rounding import round_up
 Mechanism: TypeAlias = PoissonDPSGD | CorrelatedDPSGD
 # A run with a target spends at least this share of it, so what lies above is not left over.
 _SPENT = 0.99
+# What weakens one run's guarantee weakens that of any account which holds it.
+LASTING_CAUTIONS = ("seeded", "lazy_noise", "correlated_noise")
 _NO_BUDGET = "One of them had no noise, so no budget covers it: train on other data."
 
 
@@ -36,6 +41,10 @@ class Plan:
     decay: float = 0.0
     private_loss: PrivateLoss | None = None
     earlier: tuple[EarlierRun, ...] = ()
+    on_other_data: tuple[EarlierRun, ...] = ()  # runs that the weights hold, and that do not count
+    selection: Selection | None = None  # with one, `dataset_size` is noised
+    # Where the dataset's own size is not the public `dataset_size`. It is never stored.
+    true_size: int | None = field(default=None, repr=False)
 
     @property
     def unit(self) -> str:
@@ -46,16 +55,37 @@ class Plan:
         return (self.groups, self.decay) != (1, 0)
 
     @property
-    def earlier_history(self) -> tuple[Phase, ...]:
-        return history_of(self.earlier)
+    def earlier_steps(self) -> int:
+        return sum(run.steps for run in (*self.earlier, *self.on_other_data))
+
+    def run_of(self, ledger: Ledger) -> EarlierRun:
+        """The run that has kept `ledger`, as a later one counts it."""
+        raised = (ledger.seeded, ledger.lazy_noise, self.is_correlated)
+        cautions = tuple(name for name, applies in zip(LASTING_CAUTIONS, raised, strict=True) if applies)
+        abandoned = [stretch.charge(self.groups) for stretch in ledger.abandoned.values()]
+        beside = (self.selection.spending if self.selection else Spending()).after(abandoned)
+        return EarlierRun(
+            tuple(ledger.phases), ledger.steps, self.unit, dict(ledger.lineage), cautions, beside_steps=beside
+        )
+
+    def spendings(self, ledger: Ledger, phases: Sequence[Phase] | None = None) -> list[Spending]:
+        """Those of the earlier runs, and then this one's. Given `phases`, they stand for its steps."""
+        run = self.run_of(ledger)
+        own = run.spending if phases is None else run.beside_steps.after(phases)
+        return [*(earlier.spending for earlier in self.earlier), own]
 
     @property
     def mechanism(self) -> Mechanism:
         if self.is_correlated:
             return CorrelatedDPSGD(
-                self.dataset_size, self.batch_size, self.noise_multiplier, self.groups, self.decay
+                self.dataset_size,
+                self.batch_size,
+                self.noise_multiplier,
+                self.groups,
+                self.decay,
+                self.true_size,
             )
-        return PoissonDPSGD(self.dataset_size, self.batch_size, self.noise_multiplier)
+        return PoissonDPSGD(self.dataset_size, self.batch_size, self.noise_multiplier, self.true_size)
 
 
 def make_plan(
@@ -71,6 +101,7 @@ def make_plan(
     mechanism: CorrelatedNoise | None = None,
     private_loss: PrivateLoss | None = None,
     earlier: tuple[EarlierRun, ...] = (),
+    selection: Selection | None = None,
 ) -> Plan:
     """Check the settings, and find the noise if a target ε is given."""
     batch_size = check_count("batch_size", batch_size)
@@ -91,10 +122,11 @@ def make_plan(
     epsilon = None if epsilon is None else check_number("epsilon", epsilon)
     sigma = 0.0 if epsilon else check_number("noise_multiplier", noise_multiplier, closed=True)
     plan = Plan(dataset_size, batch_size, steps, sigma, delta, epsilon, rows_per_person)
-    plan = replace(plan, private_loss=private_loss, earlier=earlier)
+    plan = replace(plan, private_loss=private_loss, earlier=earlier, selection=selection)
     _check_earlier(plan)
 
-    choice = Choice(dataset_size, batch_size, steps, delta, plan.earlier_history)
+    *spent, beside_steps = plan.spendings(Ledger())
+    choice = Choice(dataset_size, batch_size, steps, delta, tuple(spent), beside_steps)
     groups, decay = choice.settle(mechanism, epsilon, sigma) if mechanism else (1, 0.0)
     sigma = choice.sigma(groups, epsilon) if epsilon else sigma
     if delta >= 1 / dataset_size:
@@ -113,10 +145,14 @@ def _check_earlier(plan: Plan) -> None:
                 f"An earlier run's unit of privacy is one {run.unit}, and this run's is one {plan.unit}, so their ε "
                 "values do not add up. Train with the same unit: with PerPerson in both runs, or in neither."
             )
-    spent, target = bound(plan.earlier_history, plan.delta).epsilon, plan.target_epsilon
-    if target is not None and spent >= _SPENT * target:
+    if not plan.earlier or (target := plan.target_epsilon) is None:
+        return
+    least = plan.spendings(Ledger(), [Phase(MOST_NOISE, 1.0, 1)])
+    if (spent := total_bound(least, plan.delta).epsilon) >= _SPENT * target:
         remedy = f"Give more than {round_up(spent / _SPENT)}." if math.isfinite(spent) else _NO_BUDGET
+        if sum(run.delta for run in least) >= plan.delta:
+            remedy = "Selecting their labels took all of that δ. Give a larger delta."
         raise BudgetExhaustedError(
-            f"The earlier runs have spent ε = {round_up(spent)} at δ = {plan.delta:g}, which leaves nothing of "
-            f"epsilon={target:g}, the budget for all the runs together. {remedy}"
+            f"Once another follows them, the earlier runs count as ε = {round_up(spent)} at δ = {plan.delta:g}, which "
+            f"leaves nothing of epsilon={target:g}, the budget for all the runs together. {remedy}"
         )

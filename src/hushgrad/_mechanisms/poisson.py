@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
@@ -22,6 +22,7 @@ class PoissonDPSGD:
     dataset_size: int
     batch_size: int  # expected, over all processes
     noise_multiplier: float
+    true_size: int | None = field(default=None, repr=False)  # where `dataset_size` only sets the rate
     sampler: ClassVar[str] = "poisson"
 
     @property
@@ -30,7 +31,7 @@ class PoissonDPSGD:
 
     def sample(self, keys: Keys, number: int) -> NDArray[np.int64]:
         """The indices of one sample, ascending. No `number` may serve two steps."""
-        return poisson_sample(keys.sampling, number, self.dataset_size, self.sample_rate)
+        return poisson_sample(keys.sampling, number, self.true_size or self.dataset_size, self.sample_rate)
 
     def noise(self, keys: Keys, step: int, std: float) -> Callable[[int, int], "Noise"]:
         """From a parameter's stream and its first element here, to its noise and the division by the batch size."""

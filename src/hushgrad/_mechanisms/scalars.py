@@ -8,7 +8,7 @@ from hushgrad._mechanisms.keys import Keys
 _GRID_BITS = 11
 
 
-def noised(total: float, std: float, keys: Keys, step: int, stream: int, *, rounded: bool = True) -> float:
+def noised(total: float, std: float, keys: Keys, step: int, stream: int) -> float:
     """`total` plus independent Gaussian noise, rounded to a grid that depends on `std` alone.
 
     A draw has 24 bits and a Python number has 53. Unrounded, only the true total would leave a difference that is a
@@ -23,4 +23,4 @@ def noised(total: float, std: float, keys: Keys, step: int, stream: int, *, roun
     held = torch.tensor([total], dtype=torch.float64, device="cpu")
     add_noise([held], [Noise(keys.noise, step, stream, 0, std, 1.0)])
     value, spacing = float(held), math.ldexp(1.0, math.frexp(std)[1] - _GRID_BITS)
-    return value - math.remainder(value, spacing) if rounded and spacing and math.isfinite(value) else value
+    return value - math.remainder(value, spacing) if spacing and math.isfinite(value) else value

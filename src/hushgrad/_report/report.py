@@ -5,7 +5,7 @@ import json
 import math
 import os
 import platform
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from importlib import metadata
@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from hushgrad import _plots
-from hushgrad._accounting import Bound, History, best_hit_rate, bound, renyi_bound
-from hushgrad._checkpoint import manifest, restored_run, stored_phase, stored_run
+from hushgrad._accounting import Bound, Spending, renyi_bound, total_bound, total_hit_rate
+from hushgrad._checkpoint import manifest, stored_plan, stored_run
 from hushgrad._errors import SettingError
 from hushgrad._mechanisms import UNRECORDED, EarlierRun, Ledger, Plan
 from hushgrad._report import statements, text
@@ -22,8 +22,9 @@ from hushgrad._rounding import for_json, round_up
 from hushgrad._version import __version__
 
 FORMAT = 3
+FILE = "privacy_report.json"
 _FALSE_ALARM_RATE = 0.01
-_DESCRIBED = ("dataset", "curator", "purpose", "item")
+_DESCRIBED = ("dataset", "curator", "purpose", "item", "model", "task")
 _LONGEST_TEXT = 2000
 
 
@@ -39,6 +40,7 @@ class Report:
     _weights_sha256: str | None = None
     _description: dict[str, str] | None = None
     _by_renyi: bool = False
+    _files_sha256: dict[str, str] | None = None
 
     @classmethod
     def of(
@@ -69,6 +71,8 @@ class Report:
         curator: str | None = None,
         purpose: str | None = None,
         item: str | None = None,
+        model: str | None = None,
+        task: str | None = None,
     ) -> "Report":
         """A copy that names these, in your own words of at most 2,000 characters each. They are shown as plain text.
 
@@ -77,16 +81,25 @@ class Report:
             curator: who holds the data, and answers for the run.
             purpose: what the model is for.
             item: what one unit of privacy is, such as "one hospital visit".
+            model: the model that training began with.
+            task: what the model learnt to do.
         """
         given = checked_description(
-            {"dataset": dataset, "curator": curator, "purpose": purpose, "item": item}
+            {
+                "dataset": dataset,
+                "curator": curator,
+                "purpose": purpose,
+                "item": item,
+                "model": model,
+                "task": task,
+            }
         )
         return replace(self, _description=(self._description or {}) | given)
 
     @property
     def epsilon(self) -> float:
         """For this run and the earlier ones together."""
-        return self._bound(self._history()).epsilon
+        return self._bound(self._plan.spendings(self._ledger)).epsilon
 
     @property
     def delta(self) -> float:
@@ -100,14 +113,6 @@ class Report:
     def losses(self) -> list[float]:
         """With `private_loss`, the noised loss of each step."""
         return list(self._ledger.losses)
-
-    @property
-    def independence(self) -> str | None:
-        """How the examples are known not to act on each other: "proved", "tested" or "one at a time".
-
-        It is None before the first step, and "not recorded" if any step was taken by a release without the proof.
-        """
-        return self._ledger.independence or (UNRECORDED if self.steps else None)
 
     def json(self) -> str:
         """One JSON object, with nothing rounded. An infinite ε is the string "Infinity"."""
@@ -133,8 +138,8 @@ class Report:
         title = "No guarantee: a step had no noise"
         if math.isfinite(self.epsilon):
             points = _plots.spread_steps(self.steps)
-            histories = ([*plan.earlier_history, *ledger.history_at(point, plan.groups)] for point in points)
-            curves[f"ε at δ = {self.delta:g}"] = points, [self._bound(own).epsilon for own in histories]
+            spent = (plan.spendings(ledger, ledger.history_at(point, plan.groups)) for point in points)
+            curves[f"ε at δ = {self.delta:g}"] = points, [self._bound(runs).epsilon for runs in spent]
             planned = f" of {plan.steps:,}" if plan.steps else ""
             title = f"ε = {round_up(self.epsilon)} after {self.steps:,}{planned} steps"
         # Each bound is drawn level, from the step at which it came into force to the next change.
@@ -145,81 +150,102 @@ class Report:
             curves["noised loss"] = _plots.averaged(ledger.losses)
         _plots.plot_over_steps(Path(path), curves, title=title)
 
-    def _history(self) -> History:
-        return [*self._plan.earlier_history, *self._ledger.phases]
+    def _runs_in_weights(self) -> list[EarlierRun]:
+        """What a later run from these weights counts, unless it is on other data."""
+        return [*self._plan.on_other_data, *self._runs()]
 
-    def _bound(self, history: History) -> Bound:
-        return (renyi_bound if self._by_renyi else bound)(history, self.delta)
+    def _bound(self, runs: Sequence[Spending]) -> Bound:
+        tightest = total_bound(runs, self.delta)
+        if self._by_renyi:
+            return max(tightest, renyi_bound([phase for run in runs for phase in run.phases], self.delta))
+        return tightest
 
     def _runs(self) -> list[EarlierRun]:
         """The earlier runs, and then this one."""
-        return [*self._plan.earlier, restored_run(self._own_run())]
+        return [*self._plan.earlier, self._own_run()]
 
-    def _own_run(self) -> dict[str, Any]:
-        """The part of the content that a later run keeps."""
-        plan, ledger = self._plan, self._ledger
-        raised = {
-            "seeded": ledger.seeded,
-            "lazy_noise": ledger.lazy_noise,
+    def _own_run(self) -> EarlierRun:
+        return replace(self._plan.run_of(self._ledger), date=self._date, weights_sha256=self._weights_sha256)
+
+    def _facts(self, is_size_public: bool) -> set[str]:
+        """Those on which the statements depend."""
+        plan, ledger, task = self._plan, self._ledger, (self._description or {}).get("task", "")
+        facts = {
+            plan.unit: True,
+            "public_size": is_size_public,
+            "own_code": plan.selection is None,
+            "given_labels": plan.selection
+            and not plan.selection.label_noise
+            and task.startswith("classification"),
+            "other_data": plan.on_other_data,
+            "earlier": plan.earlier,
+            "distributed": ledger.distributed,
             "correlated_noise": plan.is_correlated,
+            "unseeded": not ledger.seeded,
+            "unfinished": self.steps != plan.steps,
+            "resumed": len(ledger.lineage) != 1 and not ledger.seeded,
         }
-        return {
-            "date": self._date,
-            "weights_sha256": self._weights_sha256,
-            "unit": plan.unit,
-            "steps": self.steps,
-            "phases": list(map(stored_phase, ledger.phases)),
-            "independence": self.independence,
-            "lineage": ledger.lineage,
-            "cautions": [name for name, applies in raised.items() if applies],
-        }
+        return {name for name, holds in facts.items() if holds}
 
     def _content(self) -> dict[str, Any]:
-        plan, ledger, own, loss = self._plan, self._ledger, self._own_run(), self._plan.private_loss
-        epsilon, accountant = self._bound(self._history())
-        raised = {*own["cautions"], *(name for run in plan.earlier for name in run.cautions)}
+        plan, ledger, runs, stored = self._plan, self._ledger, self._runs(), stored_plan(self._plan)
+        spent = plan.spendings(ledger)
+        epsilon, accountant = self._bound(spent)
+        raised = {name for run in runs for name in run.cautions}
         raised |= {"no_noise"} if math.isinf(epsilon) else set()
         raised |= {"large_delta"} if plan.delta >= 1 / plan.dataset_size else set()
+        is_size_public = not all(run.beside_steps.epsilon for run in runs)
+        facts = self._facts(is_size_public)
+
+        def listed(run: EarlierRun) -> dict[str, Any]:
+            return {"epsilon_alone": for_json(self._bound([run.spending]).epsilon), **stored_run(run)}
+
         return {
             "format": FORMAT,
             "epsilon": for_json(epsilon),
             "delta": plan.delta,
             "target_epsilon": plan.target_epsilon,
-            "epsilon_alone": for_json(self._bound(ledger.phases).epsilon),
             "attack": {
                 "false_alarm_rate": _FALSE_ALARM_RATE,
-                "hit_rate": best_hit_rate(self._history(), plan.delta, _FALSE_ALARM_RATE),
+                "hit_rate": total_hit_rate(spent, plan.delta, _FALSE_ALARM_RATE),
             },
             "description": {name: (self._description or {}).get(name) for name in _DESCRIBED},
-            **own,
+            **listed(runs[-1]),
+            "files_sha256": self._files_sha256 or {},
             "cautions": {name: words for name, words in statements.CAUTIONS.items() if name in raised},
             "rows_per_person": plan.rows_per_person,
-            "neighbouring_relation": "add_or_remove",
+            "neighbouring_relation": "zero_out" if is_size_public else "add_or_remove",
             "sampler": plan.mechanism.sampler,
             "dataset_size": plan.dataset_size,
+            "selection": stored["selection"],
             "expected_batch_size": plan.batch_size,
             "sample_rate": plan.mechanism.sample_rate,
             "noise_multiplier": plan.noise_multiplier,
             "correlated_noise": {"groups": plan.groups, "decay": plan.decay} if plan.is_correlated else None,
+            "restarts": ledger.restarts,
             "planned_steps": plan.steps or None,
+            "abandoned": ledger.abandoned,
             "clipping": self._clipping,
-            "private_loss": loss and {"max_loss": loss.max_loss, "share": loss.share},
+            "private_loss": stored["private_loss"],
             "accountant": accountant,
             "seeded": ledger.seeded,
             "lazy_noise": ledger.lazy_noise,
-            "tested": ledger.tested,
-            "earlier": [
-                {"epsilon_alone": for_json(self._bound(run.phases).epsilon), **stored_run(run)}
-                for run in plan.earlier
-            ],
+            "distributed": ledger.distributed,
+            "earlier": list(map(listed, plan.earlier)),
+            "on_other_data": list(map(listed, plan.on_other_data)),
             "backend": ", ".join(ledger.backends) or (UNRECORDED if self.steps else None),
             "versions": {"training": self._trained_with, "accounting": _versions("dp-accounting")},
             "trust_model": statements.TRUST_MODEL,
-            "assumptions": statements.ASSUMPTIONS,
-            "not_covered": statements.NOT_COVERED,
+            "assumptions": statements.that_apply(statements.ASSUMPTIONS, facts),
+            "not_covered": statements.that_apply(statements.NOT_COVERED, facts),
             "bounds": [{"from_step": taken + 1, "bound": value} for taken, value in ledger.bounds],
             "losses": ledger.losses,
         }
+
+
+def with_weights(report: Report, weights_sha256: str | None) -> Report:
+    """A copy that is about other weights, which were computed from the run's alone, as by merging adapters."""
+    return replace(report, _weights_sha256=weights_sha256)
 
 
 def checked_description(given: object) -> dict[str, str]:

@@ -1,6 +1,8 @@
 """Saving and resuming a run."""
 
+import json
 import warnings
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -9,10 +11,11 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from hushgrad._checkpoint import folders, manifest, tensors
+from hushgrad._adapters import frozen_base
+from hushgrad._checkpoint import folders, manifest, restored_stretches, stored_plan, tensors
 from hushgrad._checkpoint.manifest import CheckpointError, Manifest, damaged
-from hushgrad._mechanisms import Plan
-from hushgrad._report import is_counted, today
+from hushgrad._mechanisms import EarlierRun, Plan, distinct
+from hushgrad._report import is_counted, ledgers_beside, today
 from hushgrad._training.hashing import hash_of_state
 from hushgrad._training.optimizer_state import load_named_state
 from hushgrad._training.step import Step
@@ -52,18 +55,22 @@ def save(path: Path, plan: Plan, step: Step, optimizer: Optimizer, extra: Extra)
         raise
 
 
-def load(path: Path, plan: Plan, step: Step, optimizer: Optimizer, extra: Extra) -> Plan:
+def load(
+    path: Path, plan: Plan, step: Step, optimizer: Optimizer, extra: Extra, given: Sequence[EarlierRun]
+) -> Plan:
     """Read and check everything on every process, and only then change anything. Returns the plan in force.
 
-    The checkpoint of an earlier run gives only a start: its weights, and its bound if the rule is the same.
+    The checkpoint of a run that was `given` as earlier is only a start: its weights, and its bound if the rule is the
+    same. Any other brings its own earlier runs, in place of those that the weights held.
     """
     layout, ranks = step.layout, step.layout.ranks
     with ranks.together():
         saved = manifest.read(path)
         ranks.require_same({"the checkpoint": saved.folder, "the names in extra": sorted(extra)})
-        is_start = bool(plan.earlier) and is_counted(path, plan.earlier)
+        is_start = bool(given) and is_counted(path, given)
         if not is_start:
-            _require_plan(saved, plan, step.rule_settings)
+            _require_plan(saved, plan, step.rule_settings, given)
+            _keep_charged(saved, path, plan, step)
         index = tensors.open_index(path / saved.folder, saved.checksums, ranks)
         blanks = Blanks(path, index, saved.state)
         try:
@@ -88,40 +95,60 @@ def load(path: Path, plan: Plan, step: Step, optimizer: Optimizer, extra: Extra)
             load_named_state(optimizer, layout.parameters(), packed)
         layout.module.load_state_dict(weights)
         if not is_start:
+            step.earlier_steps = saved.plan.earlier_steps
             step.resume(saved.ledger, saved.bound)
             step.is_half_loaded = False
         elif saved.clipping == step.rule_settings:
             step.bound = saved.bound
-    return plan if is_start else saved.plan
+    if is_start:
+        return plan
+    earlier = saved.plan.earlier
+    if frozen_base(
+        layout.module
+    ):  # the checkpoint may have left it out, and so have left its runs in the weights
+        earlier = distinct(
+            [*earlier, *(run for run in plan.earlier if run.lineage.keys().isdisjoint(step.ledger.lineage))]
+        )
+    return replace(saved.plan, earlier=earlier, true_size=plan.true_size)
 
 
-def _require_plan(saved: Manifest, plan: Plan, clipping: dict[str, Any]) -> None:
-    if plan.target_epsilon is not None and (
-        plan.is_correlated or abs(saved.plan.noise_multiplier / plan.noise_multiplier - 1) < 0.01
-    ):
-        # The run keeps its own noise. Another version of the accountant may calibrate a little differently, and
-        # `fit_budget` may have raised it.
-        plan = replace(plan, noise_multiplier=saved.plan.noise_multiplier)
-    theirs, ours = _settings(saved.plan, saved.clipping), _settings(plan, clipping)
+def _keep_charged(saved: Manifest, path: Path, plan: Plan, step: Step) -> None:
+    """The run's later steps stay charged, if this trainer, its model or a folder beside the checkpoint has them.
+
+    A seed takes them again with the same noise, which tells nothing new.
+    """
+    ledger, ranks = saved.ledger, step.layout.ranks
+    if step.is_seeded and ledger.seeded:
+        return
+    for run in (*plan.earlier, *plan.on_other_data):
+        ledger.keep_charged(run.lineage, run.phases, {})
+    for other in (step.ledger, *(ledgers_beside(path) if ranks.rank == 0 else ())):
+        ledger.keep_charged(other.lineage, other.phases, other.abandoned)
+    ledger.abandoned = restored_stretches(json.loads(str(ranks.first(json.dumps(ledger.abandoned)))))
+
+
+def _require_plan(saved: Manifest, plan: Plan, clipping: dict[str, Any], given: Sequence[EarlierRun]) -> None:
+    # With a target, the run keeps its own noise: that depends on the runs before it, and on the accountant's version.
+    kept = {"earlier", "on_other_data", "noise_multiplier" if plan.target_epsilon else ""}
+    theirs = stored_plan(saved.plan) | {"clipping": saved.clipping}
+    ours = stored_plan(plan) | {"clipping": clipping}
     if differences := [
-        f"{name} {theirs[name]} against {ours[name]}" for name in ours if theirs[name] != ours[name]
+        f"{name} {theirs[name]} against {ours[name]}"
+        for name in ours
+        if name not in kept and theirs[name] != ours[name]
     ]:
         raise CheckpointError(
             f"The checkpoint's plan differs from this trainer's: {'; '.join(differences)}. "
             "Build the trainer with the settings of the saved run. To go on from it under a new plan, give it as "
             "earlier= too."
         )
-    if _names(saved.plan) != _names(plan):
+    if not all(any(_is_same(run, other) for other in saved.plan.earlier) for run in given):
         raise CheckpointError(
-            "The checkpoint counts other earlier runs than this trainer, though their settings are the same. Give "
-            "earlier= as in the saved run. To count them all, give the checkpoint as earlier= too."
+            "This trainer counts other earlier runs than the checkpoint does. Give earlier= as in the saved run. To "
+            "count them all, give the checkpoint as earlier= too."
         )
 
 
-def _names(plan: Plan) -> list[list[tuple[str, int]]]:
-    return sorted(sorted(run.lineage.items()) for run in plan.earlier)
-
-
-def _settings(plan: Plan, clipping: dict[str, Any]) -> dict[str, Any]:
-    earlier = sorted(map(tuple, plan.earlier_history))
-    return {**manifest.stored_plan(plan), "earlier": earlier, "clipping": clipping}
+def _is_same(run: EarlierRun, other: EarlierRun) -> bool:
+    """A report from before runs had names is known by its phases."""
+    return other.covers(run) or (run.lineage, run.spending) == (other.lineage, other.spending)

@@ -6,8 +6,9 @@ from typing import Any
 from torch import Tensor
 
 from hushgrad._data import MicroBatchLoader
-from hushgrad._devices import free_bytes, generator_rewinder, is_out_of_memory
+from hushgrad._devices import free_bytes, is_out_of_memory
 from hushgrad._errors import PeerOutOfMemoryError
+from hushgrad._randomness import seeded
 from hushgrad._shards import local
 from hushgrad._torch_private import TorchDispatchMode, tree_leaves
 from hushgrad._training.step import Step
@@ -28,18 +29,21 @@ class MemoryFit:
 
     def estimate(self) -> None:
         """Only the first call measures. A pass keeps no more than its forward half allocates in all."""
+        step = self._step
+        if not self._has_estimated and len(sample := step.mechanism.sample(step.keys, step.number)):
+            with seeded(step.keys.seed("memory"), step.layout.device):
+                self._measure(self._loader.long_item(sample))
+            self._has_estimated = True
+
+    def _measure(self, item: Any) -> None:
         step, layout, ranks = self._step, self._step.layout, self._step.layout.ranks
-        if self._has_estimated or not len(sample := step.mechanism.sample(step.keys, step.number)):
-            return
         room = int(_SHARE * (free_bytes(layout.device) - step_bytes(layout.parameters().values())))
-        item = self._loader.long_item(sample)
         of_two = self._allocated_bytes([item, item])
         if ranks.any(of_two * step.mechanism.batch_size > room * ranks.size):
             # What is made from the weights alone, such as a copy in bf16, is there only once.
             each = max(1, of_two - self._allocated_bytes([item]))
             fitting = max(1, ranks.least(2 + (room - of_two) // each))
             self._loader.limit = 1 << (fitting.bit_length() - 1)  # so that it is the same from run to run
-        self._has_estimated = True
 
     def halve_after(self, error: Exception) -> bool:
         """Whether the step that raised `error` can be tried again, in smaller micro-batches."""
@@ -54,10 +58,8 @@ class MemoryFit:
         return True
 
     def _allocated_bytes(self, items: list[Any]) -> int:
-        rewind = generator_rewinder(self._step.layout.device)
         with (allocations := _Allocations()):  # type: ignore[no-untyped-call]
             self._forward(items)
-        rewind()
         return allocations.bytes
 
 

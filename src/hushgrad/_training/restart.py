@@ -1,10 +1,10 @@
-"""Keeping to the budget when a new key has cut a round of correlated noise short."""
+"""Keeping to the budget after a load, which may have undone steps or cut a round of correlated noise short."""
 
 import bisect
 import warnings
 from dataclasses import replace
 
-from hushgrad._accounting import bound
+from hushgrad._accounting import total_bound
 from hushgrad._errors import SettingError
 from hushgrad._mechanisms import Plan
 from hushgrad._training.step import Step
@@ -17,12 +17,24 @@ def fit_budget(plan: Plan, step: Step) -> Plan:
     """Give the remaining steps the least noise that meets the target, or else end the run where it is."""
     step.mechanism, step.limit = plan.mechanism, plan.steps
     left, target = step.cost_until(plan.steps), plan.target_epsilon
-    if target is None or not plan.is_correlated or not left.steps:
+    if target is not None and not plan.is_correlated and (undone := step.ledger.abandoned_steps):
+        step.limit = max(step.number, plan.steps - undone)
+        warnings.warn(
+            f"This run has released {undone} steps that this checkpoint lacks. They stay charged, so the budget now "
+            f"ends after step {step.limit} of {plan.steps}. To take the whole plan, resume from the newest checkpoint.",
+            stacklevel=3,
+        )
+        return plan
+    # A run with earlier ones may have been planned by a release that accounted for them less strictly.
+    if target is None or not (plan.is_correlated or plan.earlier) or not left.steps:
         return plan
 
     def is_enough(factor: float) -> bool:
         rest = left._replace(noise_multiplier=factor * plan.noise_multiplier)
-        return bound([*plan.earlier_history, *step.ledger.phases, rest], plan.delta).epsilon <= target
+        return (
+            total_bound(plan.spendings(step.ledger, [*step.ledger.phases, rest]), plan.delta).epsilon
+            <= target
+        )
 
     if is_enough(1.0):
         return plan
@@ -37,10 +49,14 @@ def fit_budget(plan: Plan, step: Step) -> Plan:
             step.mechanism = raised.mechanism
             return raised
     step.limit = step.number
+    need = "With its earlier runs, the rest of this one needs more noise than it had"
+    advice = ""
+    if plan.is_correlated:
+        need = "A resumed run has a new key, so its correlated noise must begin a new round"
+        advice = f" Checkpoints that are a multiple of {plan.groups} steps apart cut no round short."
     warnings.warn(
-        f"A resumed run has a new key, so its correlated noise must begin a new round. {cause}, so the run ends "
-        f"here, after {step.number} of {plan.steps} steps. To go on, give this checkpoint as earlier= to a trainer "
-        f"with a larger epsilon. Checkpoints that are a multiple of {plan.groups} steps apart cut no round short.",
+        f"{need}. {cause}, so the run ends here, after {step.number} of {plan.steps} steps. To go on, give this "
+        f"checkpoint as earlier= to a trainer with a larger epsilon.{advice}",
         stacklevel=3,
     )
     return plan

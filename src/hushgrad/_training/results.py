@@ -17,12 +17,14 @@ class Diagnostics:
         norms: [examples], each gradient's norm before clipping, for this process's examples; NaN if dropped.
         batch_size: the realised size, over all processes.
         dropped: how many examples had a loss or a gradient that was not finite.
+        independence: how the examples are known not to act on each other: "proved", "tested" or "one at a time".
     """
 
     loss: float
     norms: Tensor
     batch_size: int
     dropped: int
+    independence: str = "not recorded"
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,9 @@ class Tally:
         """From norms [groups, batch] and losses [batch]."""
         self._parts.append(torch.stack([torch.linalg.vector_norm(norms, dim=0), losses]))
 
-    def finish(self, bound: float, max_loss: float, ranks: Ranks) -> tuple[float, float, Diagnostics]:
+    def finish(
+        self, bound: float, max_loss: float, ranks: Ranks, independence: str
+    ) -> tuple[float, float, Diagnostics]:
         """Two sums over all processes, and the diagnostics.
 
         One example moves Σᵢ(1[‖gᵢ‖ ≤ C] − ½) by at most ½, and Σᵢ(clamp(lossᵢ, 0, L) − L/2) by at most L/2.
@@ -71,6 +75,10 @@ class Tally:
         centred = float((losses[kept].clamp(0, max_loss) - max_loss / 2).sum()) if max_loss else 0.0
         size, counted, unclipped, loss, centred = ranks.total([*own, centred])
         diagnostics = Diagnostics(
-            loss / counted if counted else torch.nan, norms.clone(), int(size), int(size - counted)
+            loss / counted if counted else torch.nan,
+            norms.clone(),
+            int(size),
+            int(size - counted),
+            independence,
         )
         return unclipped - counted / 2, centred, diagnostics

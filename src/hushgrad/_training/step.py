@@ -76,7 +76,7 @@ class Step:
             raise SettingError(f"clipping is {clipping!r}. Give a rule, such as hushgrad.FixedClipping(1.0).")
         self.layout, self.engine, self.update, self.mechanism = layout, engine, update, mechanism
         self.clipping, self._seed, self._private_loss = clipping, seed, private_loss
-        self._seed_use = f" after {earlier_steps} steps" if earlier_steps else ""
+        self.earlier_steps, self.is_seeded = earlier_steps, seed is not None
         self.limit: int | None = None
         self.is_half_loaded = False
         self._trainable: list[str] = []
@@ -97,7 +97,7 @@ class Step:
         if self.limit is not None and self.number >= self.limit:
             raise BudgetExhaustedError(
                 f"All {self.limit} planned steps have been taken, and another would spend more than was planned. "
-                "Stop here. To go on, build a trainer with a larger epsilon, and give it this run as earlier=."
+                "Stop here. To go on, give the model to a new trainer with a larger epsilon."
             )
         self.engine.roads.begin_step()
         return ClippedSum(self.layout, self.prepare(), self.clipping, self.bound)
@@ -122,11 +122,13 @@ class Step:
         max_loss = self._private_loss.max_loss if self._private_loss else 0.0
         self.layout.ranks.raise_if_peer_failed()
         sums = {name: reduced for own in total.sums for name, reduced in own.finish().items()}
-        count, loss_sum, diagnostics = total.tally.finish(bound, max_loss, self.layout.ranks)
+        count, loss_sum, diagnostics = total.tally.finish(
+            bound, max_loss, self.layout.ranks, self.engine.independence
+        )
 
         self.ledger.record(self.cost_until(number + 1), bound, self.update.defers_noise)
         self.ledger.lineage[self._name] = number + 1
-        self.ledger.note_independence(self.engine.independence, self.engine.tested)
+        self.ledger.distributed |= self.layout.ranks.size > 1
         noise = mechanism.noise(keys, number, multiplier * bound)
         pending = {
             parameter: (sums[name], noise(stream, first_element(parameter)))
@@ -138,8 +140,7 @@ class Step:
             loss_sum = noised(loss_sum, loss_std, keys, number, _LOSS_STREAM)
             loss = max_loss / 2 + loss_sum / mechanism.batch_size
             self.ledger.losses.append(loss)
-        # A seed must go on giving the bounds that it gave in the first release, which did not round.
-        count = noised(count, count_std, keys, number, _COUNT_STREAM, rounded=self._seed is None)
+        count = noised(count, count_std, keys, number, _COUNT_STREAM)
         if (moved := self.clipping._next_bound(bound, 0.5 + count / mechanism.batch_size)) != bound:
             self.bound = moved
 
@@ -224,7 +225,8 @@ class Step:
 
     def resume(self, ledger: Ledger, bound: float) -> None:
         """Go on from a state. Without a seed the keys are new, so a step that is taken again gets new noise."""
-        secret, ranks, first_step = new_secret(self._seed, self._seed_use), self.layout.ranks, 0
+        use = f" after {self.earlier_steps} steps" if self.earlier_steps else ""
+        secret, ranks, first_step = new_secret(self._seed, use), self.layout.ranks, 0
         ranks.raise_if_peer_failed()
         secret, self._name = ranks.share(secret), ranks.share(secrets.token_bytes(8)).hex()
         if isinstance(self.mechanism, CorrelatedDPSGD):

@@ -4,6 +4,7 @@ import os
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
@@ -12,7 +13,7 @@ import numpy as np
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from hushgrad import accounting
+from hushgrad._accounting import Phase, total_bound
 from hushgrad._clipping import Clipping, FixedClipping
 from hushgrad._data import (
     BatchSource,
@@ -20,6 +21,7 @@ from hushgrad._data import (
     MicroBatchLoader,
     OrderWatch,
     PerPerson,
+    PublicSize,
     dataset_size,
     reader_for,
 )
@@ -32,6 +34,7 @@ from hushgrad._report import Earlier, Report, read_earlier
 from hushgrad._training.hashing import hash_of_model
 from hushgrad._training.memory import MemoryFit
 from hushgrad._training.progress import run_with_bar
+from hushgrad._training.provenance import Provenance, plan_after
 from hushgrad._training.restart import fit_budget
 from hushgrad._training.results import StepResult
 from hushgrad._training.signals import deferred_signals
@@ -46,7 +49,7 @@ _UNIT_BOUND = FixedClipping(1.0)
 
 
 class PrivateTrainer:
-    """Trains a model with (ε, δ)-differential privacy for adding or removing one dataset item.
+    """Trains a model with (ε, δ)-differential privacy for each dataset item. The dataset's size is public.
 
     With B = `batch_size`, C the bound and σ the noise multiplier, each step gives the optimizer
     (Σᵢ min(1, C/‖gᵢ‖)·gᵢ + N(0, σ²C²·I)) / B over a Poisson sample of rate B / len(dataset).
@@ -79,9 +82,10 @@ class PrivateTrainer:
         mechanism: `CorrelatedNoise`, in place of Poisson sampling with independent noise.
         private_loss: a `PrivateLoss`, to release a noised loss with each step, within the same ε.
         earlier: runs on the same data whose spending counts too: reports, files that hold a report's `json()`,
-            or checkpoint folders. Each brings its own earlier runs.
+            or checkpoint folders. Each brings its own earlier runs. Those in the model's weights always count.
         recompute: keep no record beyond its own layer, at the price of a second backward pass. It changes time and
             memory, not the result. Without it, the records undo what activation checkpointing saves.
+        other_data: the runs that the model's weights hold had no one in common with `dataset`, and so do not count.
     """
 
     def __init__(
@@ -110,6 +114,7 @@ class PrivateTrainer:
         private_loss: PrivateLoss | None = None,
         earlier: Earlier = (),
         recompute: bool = False,
+        other_data: bool = False,
     ) -> None:
         self._optimizer, layout = optimizer, Layout(model)
         self._busy = threading.RLock()  # another thread's save waits for the end of a step
@@ -135,10 +140,12 @@ class PrivateTrainer:
                     "A compiled pass hands over all its records at once, which recompute=True is there to avoid. "
                     "Leave out compile or recompute."
                 )
-            reader = reader_for(dataset, collate_fn)
-            loader = MicroBatchLoader(
-                reader, layout, micro_batch_size, num_workers, seed is not None, method == "loop"
+            public = (
+                dataset if isinstance(dataset, PublicSize) else PublicSize(dataset, dataset_size(dataset))
             )
+            dataset = public.dataset
+            reader = reader_for(dataset, collate_fn)
+            loader = MicroBatchLoader(reader, layout, micro_batch_size, num_workers, method == "loop")
             self._loader = loader
             self._batches: BatchSource = loader
             if layout.sharded_tables or lazy_noise or pipeline is not None:
@@ -163,8 +170,9 @@ class PrivateTrainer:
 
             runner = PassRunner(layout, losses_of, loader.collate, loss_fn, recompute=recompute)
             engine = Engine(runner, method, reader.has_fixed_shapes)
-            self._plan = plan = make_plan(
-                dataset_size=dataset_size(dataset),
+            planned = partial(
+                make_plan,
+                dataset_size=public.size,
                 batch_size=batch_size,
                 epochs=epochs,
                 steps=steps,
@@ -174,10 +182,16 @@ class PrivateTrainer:
                 rows_per_person=dataset.max_rows if isinstance(dataset, PerPerson) else None,
                 mechanism=mechanism,
                 private_loss=private_loss,
-                earlier=read_earlier(earlier),
+                selection=public.selection,
             )
-            taken = sum(run.steps for run in plan.earlier)
-            self._step = Step(layout, engine, update, plan.mechanism, clipping, seed, private_loss, taken)
+            self._given_runs, self._provenance = read_earlier(earlier), Provenance(layout)
+            plan, self._refusal = plan_after(
+                planned, self._given_runs, self._provenance.inherited, other_data
+            )
+            self._plan = plan = replace(plan, true_size=None if public.size == len(dataset) else len(dataset))
+            self._step = Step(
+                layout, engine, update, plan.mechanism, clipping, seed, private_loss, plan.earlier_steps
+            )
             self._step.limit = plan.steps
 
             def forward(items: list[Any]) -> None:
@@ -196,7 +210,8 @@ class PrivateTrainer:
                 engine.compile(plan.batch_size < plan.dataset_size, seed is not None, compile == "cuda-graph")
         settings = {
             **vars(plan),
-            "earlier": plan.earlier_history,
+            "earlier": [run.spending for run in plan.earlier],
+            "on_other_data": len(plan.on_other_data),
             "clipping": clipping,
             "micro_batch_size": micro_batch_size,
             "method": method,
@@ -212,14 +227,29 @@ class PrivateTrainer:
         Signal handlers, and so Ctrl-C, wait until it has ended.
         """
         with deferred_signals(breakable=True), self._busy:
+            self.check_budget()
             self._saves = saves = list[Callable[[], None]]()
             try:
                 result = self._take_step_that_fits()
             finally:
                 self._saves = None
+                self._note_runs()
+            if self.steps_taken == self.total_steps:
+                self._provenance.publish()
             for save in saves:
                 save()
             return result
+
+    def check_budget(self) -> None:
+        """Raise now what the first step would, if the runs that the model's weights hold leave this one no room."""
+        if self._refusal:
+            raise self._refusal
+
+    def _note_runs(self) -> None:
+        plan = self._plan
+        self._provenance.note(
+            self._step.layout, [*plan.on_other_data, *plan.earlier, plan.run_of(self._step.ledger)]
+        )
 
     def _notice_fork(self) -> None:
         if self._step.is_forked:  # its new keys begin a new round of correlated noise
@@ -288,7 +318,7 @@ class PrivateTrainer:
         """Take the rest of the plan, with a progress bar on the first process that shows a bound on the ε spent."""
 
         def epsilon_after(steps: int) -> float:
-            return accounting.epsilon([*self._history(), self._step.cost_until(steps)], self._plan.delta)
+            return self._epsilon([self._step.cost_until(steps)], self._plan.delta)
 
         if progress and self._step.layout.ranks.rank == 0:
             run_with_bar(self, self.steps_taken, self.total_steps, epsilon_after)
@@ -297,11 +327,12 @@ class PrivateTrainer:
 
     def epsilon(self, delta: float | None = None) -> float:
         """The ε that the steps so far have spent, with the earlier runs, at the plan's δ or at another."""
-        return accounting.epsilon(self._history(), self._plan.delta if delta is None else delta)
+        return self._epsilon([], self._plan.delta if delta is None else delta)
 
-    def _history(self) -> list[accounting.Phase]:
+    def _epsilon(self, ahead: list[Phase], delta: float) -> float:
         self._step.require_whole()
-        return [*self._plan.earlier_history, *self._step.ledger.phases]
+        ledger = self._step.ledger
+        return total_bound(self._plan.spendings(ledger, [*ledger.phases, *ahead]), delta).epsilon
 
     def report(self) -> Report:
         """What has been spent and what that covers, from released values only. One process may call it alone."""
@@ -311,6 +342,8 @@ class PrivateTrainer:
         # Rows that are still owed their noise must not be read.
         is_settled = not step.update.defers_noise or self.steps_taken == self.total_steps
         digest = hash_of_model(step.layout.module) if is_settled else None
+        if is_settled:
+            self._provenance.publish()
         return Report.of(self._plan, step.ledger, step.rule_settings, weights_sha256=digest)
 
     @property
@@ -365,6 +398,7 @@ class PrivateTrainer:
                 self._step.require_whole()
             self.flush()
             checkpoint.save(Path(path), self._plan, self._step, self._optimizer, objects)
+            self._provenance.publish()
 
     def load(self, path: str | os.PathLike[str], *, extra: Mapping[str, Any] | None = None) -> None:
         """Go on from a checkpoint of the same plan, saved under any layout. All processes call it.
@@ -383,16 +417,18 @@ class PrivateTrainer:
             with ranks.together():
                 objects = stored_state.checked_extra(extra)
             self.flush()
-            taken, before = self.steps_taken, self._step.ledger
-            self._plan = checkpoint.load(Path(path), self._plan, self._step, self._optimizer, objects)
+            before = self._step.ledger
+            self._plan = checkpoint.load(
+                Path(path), self._plan, self._step, self._optimizer, objects, self._given_runs
+            )
+            if self._step.ledger is not before:  # the weights that it was about are gone
+                self._refusal = None
+            self._note_runs()
             self._replicas.diverged = False
             self._plan = fit_budget(self._plan, self._step)
-        if lost := before.steps_missing_from(self._step.ledger):
-            back = taken - self.steps_taken
-            causes = [f"goes back {back} steps"] if back > 0 else []
-            causes += [f"lacks {lost} steps that this trainer took"] if lost > back else []
+        if before.steps and before.lineage.keys().isdisjoint(self._step.ledger.lineage):
             warnings.warn(
-                f"The checkpoint {' and '.join(causes)}, which ε no longer counts. If anything from them was "
-                "published or led to this choice, the true ε is higher than the one reported.",
+                f"The checkpoint lacks {before.steps} steps that this trainer took, and is of another run, so ε no "
+                "longer counts them. If anything from them was published, the true ε is higher than the one reported.",
                 stacklevel=2,
             )

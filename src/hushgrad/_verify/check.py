@@ -65,7 +65,7 @@ def verify(
     if len(items) < 3:
         raise SettingError(f"verify was given {len(items)} examples. Give at least 3 items of the dataset.")
     layout = Layout(model)
-    loader = MicroBatchLoader(Reader(items, collate_fn), layout, None, 0, False, method == "loop")
+    loader = MicroBatchLoader(Reader(items, collate_fn), layout, None, 0, method == "loop")
     runner = PassRunner(
         layout, lambda batch: loss_fn(model, batch), loader.collate, loss_fn, recompute=recompute
     )

@@ -1,13 +1,11 @@
 """The training loop: `PrivateTrainer`'s step between the events that callbacks expect."""
 
 import math
-import secrets
 import statistics
 from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from accelerate.utils.memory import clear_device_cache
 from transformers.optimization import GreedyLR
 from transformers.trainer_utils import TrainOutput
@@ -21,7 +19,7 @@ def run(
 ) -> TrainOutput:
     """Take the rest of the plan. An epoch is as many steps as read the dataset once, in expectation."""
     args = trainer.args
-    size, batch_size = len(trainer.train_dataset), trainer.get_total_train_batch_size(args)
+    size, batch_size = trainer._public_size(), trainer.get_total_train_batch_size(args)
     epochs = (private.total_steps - 1) * batch_size // size + 1
     if resumed or not private.steps_taken:
         folder = resumed and str(resumed)
@@ -34,10 +32,6 @@ def run(
         trainer.state.epoch = private.steps_taken * batch_size / size
 
     count()
-    if not trainer._is_seeded:
-        # With a known seed, dropout and masking are a known function of an example's place in the batch,
-        # and one added example would move the gradients of all that follow it.
-        transformers.set_seed(secrets.randbits(32))
     _fire(trainer, "on_train_begin")
     if args.eval_on_start:
         trainer._evaluate(None, ignore_keys, skip_scheduler=True)

@@ -16,10 +16,11 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from hushgrad import losses
 from hushgrad._data import Collate, rows_of
-from hushgrad._devices import seeded, to_device
+from hushgrad._devices import to_device
 from hushgrad._errors import FallbackWarning, HushgradError, SettingError
 from hushgrad._grads import Method, guarded
 from hushgrad._precision import widen
+from hushgrad._randomness import seeded
 
 # From logits, labels and the label smoothing to losses, [batch]; or None if the shapes do not fit.
 Formula = Callable[[Tensor, Tensor, float], Tensor | None]

@@ -7,7 +7,6 @@ from typing import Any
 import transformers
 
 from hushgrad._clipping import Clipping, FixedClipping
-from hushgrad._data import rows_of
 from hushgrad._errors import SettingError, check_number
 from hushgrad._shards import is_dtensor
 
@@ -95,7 +94,6 @@ def _refused_arguments(args: Any) -> Iterator[tuple[str, str]]:
 def check_trainer(trainer: Any, has_loss_fn: bool) -> None:
     """What shows only once the trainer is built."""
     check_arguments(trainer.args)
-    check_held_out(trainer.train_dataset, trainer.eval_dataset)
     for cause in _refused_parts(trainer, has_loss_fn):
         raise SettingError(f"{cause}.")
 
@@ -130,15 +128,6 @@ def _refused_parts(trainer: Any, has_loss_fn: bool) -> Iterator[str]:
         yield "DataCollatorWithFlattening joins the examples into one sequence. Use a collator that pads"
     if getattr(trainer.data_collator, "seed", None) is not None:
         yield "data_collator has a seed, so one example would shift the others' masks in a known way. Leave it out"
-
-
-def check_held_out(train: Any, held_out: Any) -> None:
-    parts = held_out.values() if isinstance(held_out, dict) else [held_out]
-    if train is not None and any(rows_of(part) is rows_of(train) for part in parts):
-        raise SettingError(
-            "eval_dataset is train_dataset, so its loss would be logged and saved without noise. Evaluate on "
-            "other data, or call predict(), which logs nothing."
-        )
 
 
 def clipping_for(args: Any, clipping: Clipping | None) -> Clipping:

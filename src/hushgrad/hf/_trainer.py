@@ -1,6 +1,7 @@
 """The two subclasses."""
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -9,20 +10,21 @@ import transformers
 from torch import Tensor, nn
 from transformers.trainer_utils import TrainOutput
 
-from hushgrad._accounting import bound
-from hushgrad._adapters import frozen_base, leaving_out
+from hushgrad._accounting import total_bound
+from hushgrad._adapters import frozen_base, leaving_out, public_name
 from hushgrad._clipping import Clipping
-from hushgrad._data import Collate, PerPerson, dataset_size, rows_of
+from hushgrad._data import Collate, PerPerson, PublicSize, check_held_out, dataset_size, rows_of
 from hushgrad._errors import BudgetExhaustedError, HushgradError, SettingError
 from hushgrad._grads import Method
-from hushgrad._mechanisms import CorrelatedNoise, PrivateLoss, history_of
-from hushgrad._report import Earlier, Report, checked_description, is_counted, read_earlier
-from hushgrad._training import Diagnostics, PrivateTrainer
+from hushgrad._layout import Layout
+from hushgrad._mechanisms import CorrelatedNoise, PrivateLoss, distinct
+from hushgrad._report import Earlier, Report, beside_model, checked_description, is_counted, read_earlier
+from hushgrad._training import Diagnostics, PrivateTrainer, Provenance
 from hushgrad.hf import _checkpoints, _loop, _losses, _people, _refusals
 
 
 class Trainer(transformers.Trainer):
-    """A `transformers.Trainer` whose weights are (ε, δ)-private for adding or removing one item or person.
+    """A `transformers.Trainer` whose weights are (ε, δ)-private for each item or person. The dataset's size is public.
 
     The expected batch size is per_device_train_batch_size × gradient_accumulation_steps × processes, and the
     first of these is the micro-batch. Arguments that are not listed here are those of the parent class.
@@ -43,6 +45,7 @@ class Trainer(transformers.Trainer):
             Batch sizes and epochs count people. A `PerPerson` as `train_dataset` does the same.
         max_rows: with `person_column`, the most rows of one person that a step reads; 4 by default.
         recompute: as for `PrivateTrainer`. Activation checkpointing saves memory only together with it.
+        other_data: the private runs that the model's weights hold had no one in common with this data.
     """
 
     # The parent allows None for these, but they are set wherever this class reads them.
@@ -68,6 +71,7 @@ class Trainer(transformers.Trainer):
         person_column: str | None = None,
         max_rows: int | None = None,
         recompute: bool = False,
+        other_data: bool = False,
         **options: Any,
     ) -> None:
         if (epsilon is None) == (noise_multiplier is None):
@@ -86,11 +90,12 @@ class Trainer(transformers.Trainer):
             "mechanism": mechanism,
             "private_loss": private_loss,
             "earlier": read_earlier(earlier),
+            "other_data": other_data,
         }
         self._description = checked_description({} if description is None else description)
         self._unlogged_losses: list[float] = []
         self._clipping, self._loss_fn, self._noise_seed = clipping, loss_fn, noise_seed
-        self._is_seeded = noise_seed is not None
+        self._held_out: list[tuple[object, object]] = []  # the pairs of datasets that have been compared
         self._private: PrivateTrainer | None = None
         self._diagnostics: Diagnostics | None = None
         self._person_column, self._recompute = person_column, recompute
@@ -102,22 +107,30 @@ class Trainer(transformers.Trainer):
         if person_column is not None:
             self.train_dataset = _people.by_column(self.train_dataset, person_column, max_rows)
         _refusals.check_trainer(self, loss_fn is not None)
+        self._check_held_out(self.train_dataset, self.eval_dataset)
         _refusals.clipping_for(self.args, clipping)
 
     def epsilon(self, delta: float | None = None) -> float:
         """The ε that the steps so far have spent, with the earlier runs, at the run's δ or at another."""
         if self._private is not None:
             return self._private.epsilon(delta)
-        return bound(
-            history_of(self._budget["earlier"]), self._budget["delta"] if delta is None else delta
-        ).epsilon
+        held = () if self._budget["other_data"] else Provenance(Layout(self.model)).inherited
+        spent = [run.spending for run in distinct([*held, *self._budget["earlier"]])]
+        return total_bound(spent, self._budget["delta"] if delta is None else delta).epsilon
 
     def report(self) -> Report:
         """The privacy report on the steps so far."""
         if self._private is None:
             raise HushgradError("There is no run to report on yet. Call train() first.")
         with self._without_base():  # so that the hash is that of a checkpoint
-            return self._private.report().describe(**self._description)
+            report = self._private.report()
+        model = public_name(getattr(getattr(self.model, "config", None), "name_or_path", ""))
+        return report.describe(model=model, task=self._task()).describe(**self._description)
+
+    def _task(self) -> str:
+        """For the report."""
+        inner = self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
+        return f"that of a {type(inner).__name__}" + ", with a loss of the user's own" * bool(self._loss_fn)
 
     @property
     def diagnostics(self) -> Diagnostics | None:
@@ -137,6 +150,7 @@ class Trainer(transformers.Trainer):
         if self.train_dataset is None:
             raise SettingError("There is nothing to train on. Give train_dataset=.")
         dataset_size(self.train_dataset)
+        self._check_held_out(self.train_dataset, self.eval_dataset)
         wanted, private = resume_from_checkpoint, self._private
         self._resumed = _checkpoints.find(wanted, str(self.args.output_dir)) if wanted else None
         if self._resumed and self._budget["earlier"] and is_counted(self._resumed, self._budget["earlier"]):
@@ -175,6 +189,11 @@ class Trainer(transformers.Trainer):
             schedule = _checkpoints.scheduler_state(self._resumed)
             with self._without_base():
                 private.load(self._resumed)
+            if private.steps_taken == private.total_steps < self._planned_steps:
+                raise BudgetExhaustedError(
+                    f"The steps that followed {self._resumed} lie beside it, and have spent the rest of epsilon. "
+                    "Resume from the newest checkpoint, or give these weights and a larger epsilon to a new trainer."
+                )
             self.lr_scheduler.load_state_dict(schedule)
             self._unlogged_losses.clear()
         for name in ("model", "optimizer", "lr_scheduler"):
@@ -191,7 +210,7 @@ class Trainer(transformers.Trainer):
         private = PrivateTrainer(
             nn.parallel.DistributedDataParallel(prepared) if args.world_size > 1 else prepared,
             self.create_optimizer(),
-            dataset,
+            PublicSize(dataset, self._public_size()),
             lambda _, batch: loss_fn(model, batch),
             batch_size=self.get_total_train_batch_size(args),
             epochs=None if args.max_steps > 0 else args.num_train_epochs,
@@ -207,6 +226,7 @@ class Trainer(transformers.Trainer):
             **self._budget,
         )
         self.create_scheduler(private.total_steps)
+        self._planned_steps = private.total_steps
         self._bound_to, self._base = self._parts(), frozen_base(model)
         self._planned = _refusals.planned(args)
         return private
@@ -220,9 +240,19 @@ class Trainer(transformers.Trainer):
     def _parts(self) -> tuple[object, ...]:
         return self.model, self.optimizer, self.train_dataset, self.data_collator
 
+    def _public_size(self) -> int:
+        return len(self.train_dataset)
+
+    def _check_held_out(self, train: Any, held_out: Any) -> None:
+        """It reads both datasets, so each pair is compared once."""
+        pair = rows_of(train), held_out
+        if not any(pair[0] is known[0] and pair[1] is known[1] for known in self._held_out):
+            check_held_out(train, held_out, self._person_column)
+            self._held_out.append(pair)
+
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
-        _refusals.check_held_out(self.train_dataset, eval_dataset)
         given = self.eval_dataset if eval_dataset is None else eval_dataset
+        self._check_held_out(self.train_dataset, given)
         return super().get_eval_dataloader(rows_of(given) if isinstance(given, PerPerson) else eval_dataset)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
@@ -232,12 +262,13 @@ class Trainer(transformers.Trainer):
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Save the model as the parent does, with the privacy report beside it."""
-        if self._private is not None and self.args.should_save:
-            folder, report = Path(str(output_dir or self.args.output_dir)), self.report()
-            folder.mkdir(parents=True, exist_ok=True)
-            (folder / "privacy_report.md").write_text(report.markdown(), encoding="utf-8")
-            (folder / "privacy_report.json").write_text(report.json(), encoding="utf-8")
-        super().save_model(output_dir, _internal_call)
+        is_reported = self._private is not None and self.args.should_save
+        with (
+            beside_model(Path(str(output_dir or self.args.output_dir)), self.report())
+            if is_reported
+            else nullcontext()
+        ):
+            super().save_model(output_dir, _internal_call)
 
     def create_model_card(self, *details: Any, **options: Any) -> None:
         """Write the parent's card, with the privacy report at its end."""

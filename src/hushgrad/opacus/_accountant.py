@@ -3,14 +3,27 @@
 import secrets
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
-from hushgrad._accounting import Phase, best_renyi_order, bound, least_noise, renyi_bound, tally
+from hushgrad._accounting import Phase, best_renyi_order, least_noise, renyi_bound, tally, total_bound
+from hushgrad._checkpoint import restored_runs, restored_stretches, stored_runs
 from hushgrad._errors import SettingError, check_count, check_number
-from hushgrad._mechanisms import BACKENDS, UNRECORDED, VERDICTS, Ledger
+from hushgrad._mechanisms import BACKENDS, UNRECORDED, EarlierRun, Ledger, Plan, distinct
+from hushgrad._training import Provenance
 from hushgrad.opacus._left_out import refuse_arguments
 
-_BOUNDS = {"prv": bound, "rdp": renyi_bound}
+# The runs of a plan do not depend on these.
+_ANY_PLAN = Plan(1, 1, 0, 0.0, 1e-5, None)
+
+
+_followed: "WeakKeyDictionary[Accountant, list[Provenance]]" = WeakKeyDictionary()
+
+
+def follow(accountant: "Accountant", provenance: Provenance) -> None:
+    """It is kept apart from the accountant, which can be pickled."""
+    _followed.setdefault(accountant, []).append(provenance)
 
 
 def check_kind(kind: str) -> str:
@@ -36,6 +49,10 @@ def calibrate(kind: str, epsilon: float, delta: float, sample_rate: float, steps
 class Accountant:
     """`PrivacyEngine.accountant`. Its history is a list of (noise_multiplier, sample_rate, steps)."""
 
+    # Other runs that the weights hold: those that count, and those that were on other data.
+    _inherited: tuple[EarlierRun, ...] = ()
+    _on_other_data: tuple[EarlierRun, ...] = ()
+
     def __init__(self, kind: str = "") -> None:
         if not kind:
             raise SettingError(
@@ -52,7 +69,10 @@ class Accountant:
 
     @history.setter
     def history(self, history: Iterable[tuple[float, float, int]]) -> None:
+        held = self._runs_in_weights()
         self.load_state_dict({"history": history})
+        if not self._ledger.steps:  # which starts an account on other data
+            self._inherited, self._on_other_data = (), distinct(held)
 
     def __len__(self) -> int:
         return len(self._ledger.phases)
@@ -64,7 +84,6 @@ class Accountant:
         """Charge a step that was taken elsewhere. Those of `make_private`'s optimizer are charged without it."""
         for cost in tally([(noise_multiplier, sample_rate, 1)]):
             _append(self._ledger.phases, cost)
-            self._ledger.note_independence(UNRECORDED, ())
 
     def get_optimizer_hook_fn(self, sample_rate: float) -> Callable[[Any], None]:
         """For `attach_step_hook`. It charges no step twice, and none at less than the rate that was sampled."""
@@ -79,9 +98,12 @@ class Accountant:
     def get_epsilon(self, delta: float, alphas: Sequence[float] | None = None, **unsupported: Any) -> float:
         """With `alphas`, the bound is Rényi's at those orders."""
         refuse_arguments(unsupported)
+        self._publish()
         if alphas is not None:
             return self.get_privacy_spent(delta=delta, alphas=alphas)[0]
-        return _BOUNDS[self._kind](self.history, delta).epsilon
+        spent = self._with_runs().spendings(self._ledger)
+        renyi = renyi_bound(self._all_phases(), delta).epsilon if self._kind == "rdp" else 0.0
+        return max(renyi, total_bound(spent, delta).epsilon)
 
     def get_privacy_spent(
         self, *, delta: float, alphas: Sequence[float] | None = None
@@ -89,9 +111,49 @@ class Accountant:
         """The ε that Rényi differential privacy shows, and the order that shows it."""
         if alphas is not None and not len(alphas):
             raise SettingError("alphas is empty. Give orders above 1, or leave it out.")
-        return best_renyi_order(self.history, delta, alphas)
+        epsilon, order = best_renyi_order(self._all_phases(), delta, alphas)
+        return max(epsilon, self.get_epsilon(delta) if self._inherited else 0.0), order
+
+    def _with_runs(self, plan: Plan = _ANY_PLAN) -> Plan:
+        """`plan` with the other runs, less any whose steps a loaded history has since brought."""
+        own = plan.run_of(self._ledger)
+        earlier, elsewhere = (
+            tuple(run for run in runs if not own.covers(run))
+            for runs in (self._inherited, self._on_other_data)
+        )
+        return replace(plan, earlier=earlier, on_other_data=elsewhere)
+
+    def _all_phases(self) -> list[Phase]:
+        return [phase for run in self._with_runs().spendings(self._ledger) for phase in run.phases]
+
+    def _runs_in_weights(self) -> list[EarlierRun]:
+        plan = self._with_runs()
+        return [*plan.on_other_data, *plan.earlier, plan.run_of(self._ledger)]
+
+    def _publish(self) -> None:
+        """A program that asks for ε or for the state may be about to save its weights."""
+        for provenance in _followed.get(self, ()):
+            provenance.publish()
+
+    def _name_steps(self) -> None:
+        """A history without names, as a program assigns it, is taken for the weights' own if it begins like that."""
+        for run in self._inherited:
+            if not self._ledger.lineage and _common_steps(self._ledger.phases, list(run.phases)) == run.steps:
+                self._ledger.lineage = dict(run.lineage)
+
+    def _inherit(self, counted: Iterable[EarlierRun], on_other_data: Iterable[EarlierRun]) -> None:
+        self._inherited = distinct([*self._inherited, *counted])
+        self._on_other_data = distinct([*self._on_other_data, *on_other_data])
+        self._name_steps()
+        for run in self._inherited:
+            if run.unit != "item":
+                raise SettingError(
+                    "The module's weights come from private training with a person as the unit of privacy, and here "
+                    "it is an item. If that was on other data, say so with PrivacyEngine(other_data=True)."
+                )
 
     def state_dict(self, destination: dict[str, Any] | None = None) -> dict[str, Any]:
+        self._publish()
         state = {} if destination is None else destination
         state.update(
             history=self.history,
@@ -99,8 +161,10 @@ class Accountant:
             # Only a seed needs them. How far workers have read ahead follows the samples' private sizes.
             draws=self._draws if self._ledger.seeded else self._ledger.steps,
             seeded=self._ledger.seeded,
-            independence=self._ledger.independence,
-            tested=list(self._ledger.tested),
+            distributed=self._ledger.distributed,
+            abandoned={name: list(stretch) for name, stretch in self._ledger.abandoned.items()},
+            inherited=stored_runs(self._inherited),
+            on_other_data=stored_runs(self._on_other_data),
             lineage=dict(self._ledger.lineage),
             backends=list(self._ledger.backends),
         )
@@ -109,6 +173,8 @@ class Accountant:
     def _include(self, state: Mapping[str, Any]) -> None:
         """Count the steps of `state` that are not counted yet, and forget none."""
         own, (other, draws) = self._ledger, read_state(state)
+        self._inherit(*_other_runs(state))
+        own.abandoned = other.abandoned = other.abandoned | own.abandoned
         shared = _common_steps(own.phases, other.phases)
         # They may have gone separate ways, with steps that look alike.
         if _is_ahead(own, other) and _is_ahead(other, own):
@@ -127,17 +193,20 @@ class Accountant:
             shared = max(0, shared - phase.steps)
         other.seeded |= own.seeded
         other.backends += [name for name in own.backends if name not in other.backends]
-        if own.independence:
-            other.note_independence(own.independence, own.tested)
+        other.distributed |= own.distributed
         self._ledger, self._draws = other, max(self._draws, other.steps)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """It takes a state that Opacus wrote, too."""
         ledger, draws = read_state(state_dict)
-        forgotten = self._ledger.steps - ledger.steps
+        self._inherit(*_other_runs(state_dict))
+        if not (ledger.seeded and self._ledger.seeded):  # a seed takes the same steps again
+            ledger.keep_charged(self._ledger.lineage, self._ledger.phases, self._ledger.abandoned)
+        forgotten = self._ledger.steps - ledger.steps - ledger.abandoned_steps
         # Only a seeded run that goes back is meant to meet its samples again.
         self._draws = draws if self._ledger.seeded else max(draws, self._draws)
         self._ledger = ledger
+        self._name_steps()
         if forgotten > 0:
             warnings.warn(
                 f"The loaded history is shorter, so ε no longer counts {forgotten} of the steps taken. If anything "
@@ -186,6 +255,11 @@ def _is_ahead(ledger: Ledger, other: Ledger) -> bool:
     return any(end > other.lineage.get(name, 0) for name, end in ledger.lineage.items())
 
 
+def _other_runs(state: Mapping[str, Any]) -> list[list[EarlierRun]]:
+    keys = "inherited", "on_other_data"
+    return [restored_runs(state.get(key, stored_runs(())), "The accountant's state") for key in keys]
+
+
 def read_state(state: Mapping[str, Any]) -> tuple[Ledger, int]:
     """The ledger and the number of samples drawn."""
     if not isinstance(state, Mapping) or not isinstance(state.get("history"), list | tuple):
@@ -198,8 +272,7 @@ def read_state(state: Mapping[str, Any]) -> tuple[Ledger, int]:
         lineage.clear()  # the history was edited, so the names are not its own
     if ledger.steps:
         ledger.backends = [name for name in state.get("backends", [UNRECORDED]) if name in BACKENDS]
-        verdict = state.get("independence")
-        ledger.note_independence(
-            verdict if verdict in VERDICTS else UNRECORDED, map(str, state.get("tested", ()))
-        )
+        ledger.distributed = bool(state.get("distributed", True))
+        ledger.abandoned = restored_stretches(state.get("abandoned", {})) if lineage else {}
+    _other_runs(state)
     return ledger, max(ledger.steps, check_count("draws", state.get("draws", 0), low=0))

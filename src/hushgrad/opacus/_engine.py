@@ -18,9 +18,9 @@ from hushgrad._grads.caller import CallerEngine
 from hushgrad._layout import Layout
 from hushgrad._mechanisms import Plan, PoissonDPSGD
 from hushgrad._report import Report
-from hushgrad._training import PlainUpdate, Step, check_optimizer, check_start, hash_of_model
+from hushgrad._training import PlainUpdate, Provenance, Step, check_optimizer, check_start, hash_of_model
 from hushgrad.opacus import _checkpoints
-from hushgrad.opacus._accountant import Accountant, calibrate, create_accountant
+from hushgrad.opacus._accountant import Accountant, calibrate, create_accountant, follow
 from hushgrad.opacus._carried import carry_ledger, take_over
 from hushgrad.opacus._criterion import Criterion
 from hushgrad.opacus._guard import GuardedUpdate, guard_optimizer
@@ -42,12 +42,18 @@ class PrivacyEngine:
     Args:
         accountant: "prv" for the tightest bound on ε, or "rdp".
         secure_mode: forbids `noise_generator`. Noise and sampling come from ChaCha20 either way.
+        other_data: the private runs that the module's weights hold had no one in common with this data, and so
+            do not count.
     """
 
     # The plan and the clipping rule of the latest `make_private`. They hold no key, so an engine can be pickled.
     _settings: tuple[Plan, dict[str, Any]] | None = None
+    _other_data = False
 
-    def __init__(self, *, accountant: str = "prv", secure_mode: bool = False) -> None:
+    def __init__(
+        self, *, accountant: str = "prv", secure_mode: bool = False, other_data: bool = False
+    ) -> None:
+        self._other_data = other_data
         self.accountant = create_accountant(accountant)
         self.secure_mode = secure_mode
         self.dataset: Any = None
@@ -130,7 +136,11 @@ class PrivacyEngine:
         surroundings = Surroundings(step, check)
         with layout.ranks.together():
             take_over(optimizer, self.accountant)
-            session = Session(step, caller, optimizer, population, self.accountant, surroundings)
+            provenance = Provenance(layout)
+            runs = provenance.inherited
+            self.accountant._inherit(*(((), runs) if self._other_data else (runs, ())))
+            follow(self.accountant, provenance)
+            session = Session(step, caller, optimizer, population, self.accountant, surroundings, provenance)
         front._attach(session)
         carry_ledger(optimizer, self.accountant, step)
         guard_optimizer(
@@ -171,10 +181,16 @@ class PrivacyEngine:
                 "call load_checkpoint after make_private_with_epsilon.",
                 stacklevel=2,
             )
+        if inherited := self.accountant._with_runs().earlier:
+            warnings.warn(
+                "The module's weights come from private training, and target_epsilon comes on top of its ε. If that "
+                "was on other data, say so with PrivacyEngine(other_data=True).",
+                stacklevel=2,
+            )
         result[1]._step.limit = taken + steps
         assert self._settings is not None
         plan, rule = self._settings
-        target = None if taken else float(target_epsilon)
+        target = None if taken or inherited else float(target_epsilon)
         self._settings = (
             replace(plan, steps=taken + steps, delta=float(target_delta), target_epsilon=target),
             rule,
@@ -216,8 +232,13 @@ class PrivacyEngine:
         if ledger.phases:  # a scheduler may have moved it
             plan = replace(plan, noise_multiplier=ledger.phases[-1].noise_multiplier)
         digest = None if module is None else hash_of_model(getattr(module, "_module", module))
+        self.accountant._publish()
         return Report.of(
-            plan, ledger, rule, weights_sha256=digest, by_renyi=self.accountant.mechanism() == "rdp"
+            self.accountant._with_runs(plan),
+            ledger,
+            rule,
+            weights_sha256=digest,
+            by_renyi=self.accountant.mechanism() == "rdp",
         )
 
     def is_compatible(

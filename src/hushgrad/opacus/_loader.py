@@ -12,6 +12,7 @@ from torch.utils import data
 from hushgrad._data import Checked, Collate, Reader, RowCheck, dataset_size, stacked
 from hushgrad._errors import HushgradError, NotPicklableError
 from hushgrad._layout import Ranks
+from hushgrad._randomness import seeded
 from hushgrad._trees import Path, is_column, replaced
 from hushgrad.opacus._accelerate import is_from_accelerate, on_device
 from hushgrad.opacus._lightning import asks_for_lightning
@@ -43,6 +44,9 @@ class Source(Protocol):
     def draw(self) -> tuple[int, Any]:
         """The number and the indices of a sample."""
 
+    def seed(self, *position: int | str) -> bytes | None:
+        """For the global generators, while the batch at this position is loaded."""
+
     def before_reading(self, is_prepared: bool) -> None:
         """`is_prepared` says whether the loader is Accelerate's."""
 
@@ -58,6 +62,9 @@ class _Unaccounted:
 
     def draw(self) -> tuple[int, Any]:
         return 0, np.array(self._sampler._sample(), np.int64)
+
+    def seed(self, *position: int | str) -> None:
+        """The generators are the user's own."""
 
     def before_reading(self, is_prepared: bool) -> None:
         """There are no processes to agree with."""
@@ -77,6 +84,10 @@ class _Batches:
         vars(self).update(_reader=reader, _check=RowCheck())
 
     def __getitems__(self, indices: list[int]) -> Checked:
+        with seeded(getattr(indices, "seed", None), torch.device("cpu")):
+            return self._read(list(indices))
+
+    def _read(self, indices: list[int]) -> Checked:
         reader = self._reader
         if self._reads_batches(indices[0]):
             return self._check(self._read_together, indices)
@@ -186,7 +197,8 @@ class DPDataLoader(data.DataLoader[Any]):
             self.dataset, source.ranks.size, source.ranks.rank, shuffle=False
         )
         vars(self).update(
-            sampler=sampler, batch_sampler=PoissonBatches(population, source.ranks, source.draw, limit)
+            sampler=sampler,
+            batch_sampler=PoissonBatches(population, source.ranks, source.draw, source.seed, limit),
         )
 
     @property

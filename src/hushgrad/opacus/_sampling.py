@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils import data
 
-from hushgrad._data import Share, dataset_size, split_sample
+from hushgrad._data import Share, dataset_size, require_distinct, split_sample
 from hushgrad._errors import SettingError
 from hushgrad._layout import Ranks
 from hushgrad.opacus._accelerate import dealt, is_from_accelerate
@@ -57,6 +57,7 @@ def population_of(loader: "data.DataLoader[Any]") -> Population:
     if not isinstance(loader, data.DataLoader):
         raise SettingError(f"data_loader is a {type(loader).__name__}. Give a torch.utils.data.DataLoader.")
     size, (plain, batches, processes, batches_per_step) = dataset_size(loader.dataset), dealt(loader)
+    require_distinct(loader.dataset)
     if isinstance(batches, PoissonBatches):
         return batches.population
     is_plain = type(plain).__iter__ is data.DataLoader.__iter__
@@ -127,6 +128,12 @@ def _distinct_rows(indices: Any, size: int) -> NDArray[np.int64]:
     return rows.astype(np.int64)
 
 
+class _SeededIndices(list[int]):
+    """They take the secret seed of their batch's augmentation to the process that loads it."""
+
+    seed: bytes | None
+
+
 class PoissonBatches(data.Sampler[list[int]]):
     """Every process draws the same sample and takes an even share, so all agree on the number of batches.
 
@@ -134,12 +141,17 @@ class PoissonBatches(data.Sampler[list[int]]):
     """
 
     def __init__(
-        self, population: Population, ranks: Ranks, draw: Callable[[], tuple[int, Any]], limit: int | None
+        self,
+        population: Population,
+        ranks: Ranks,
+        draw: Callable[[], tuple[int, Any]],
+        seed: Callable[..., bytes | None],
+        limit: int | None,
     ) -> None:
         self.population = population
         self.sample_rate = population.sample_rate
         self.positions: deque[BatchPosition] = deque()
-        self.ranks, self._draw, self._limit = ranks, draw, limit
+        self.ranks, self._draw, self._seed, self._limit = ranks, draw, seed, limit
         self._parts: int | None = None  # of every sample, if their number is fixed
 
     def fix_parts(self, processes: int) -> None:
@@ -181,7 +193,9 @@ class PoissonBatches(data.Sampler[list[int]]):
                 is_last = part == len(shares) - 1
                 positions.append(BatchPosition(draw, part, is_last, len(share.indices), share.largest_size))
                 own = share.indices if len(share.indices) else np.zeros(1, np.int64)
-                yield (own if rows is None else rows[own]).tolist()
+                indices = _SeededIndices((own if rows is None else rows[own]).tolist())
+                indices.seed = self._seed("load", draw, part, self.ranks.rank)
+                yield indices
 
     def _shares(self, sample: NDArray[np.int64]) -> list[Share]:
         """The program's loop needs a batch even for an empty sample or part, and gets one row of filler."""

@@ -12,7 +12,8 @@ from hushgrad._accounting import Phase
 from hushgrad._data import Arrangement, Checked
 from hushgrad._errors import BudgetExhaustedError, FallbackWarning, HushgradError
 from hushgrad._grads.caller import CallerBatch, CallerEngine, side_of
-from hushgrad._training import ClippedSum, Step, deferred_signals
+from hushgrad._randomness import seeded
+from hushgrad._training import ClippedSum, Provenance, Step, deferred_signals
 from hushgrad._trees import leaves
 from hushgrad.opacus._accountant import Accountant
 from hushgrad.opacus._loader import Handover
@@ -43,7 +44,9 @@ class Session:
         population: Population,
         accountant: Accountant,
         surroundings: Surroundings,
+        provenance: Provenance,
     ) -> None:
+        self._provenance = provenance
         self.step, self.caller, self.optimizer, self.population = step, caller, optimizer, population
         self.accountant, self.ranks = accountant, step.layout.ranks
         self.surroundings, self._stray = surroundings, StrayGradients(optimizer)
@@ -65,6 +68,9 @@ class Session:
         """The number and the indices of a sample that has not been drawn before."""
         number, self.accountant._draws = self.accountant._draws, self.accountant._draws + 1
         return number, self.step.mechanism.sample(self.step.keys, number)
+
+    def seed(self, *position: int | str) -> bytes:
+        return self.step.keys.seed(*position)
 
     def before_reading(self, is_prepared: bool) -> None:
         self.surroundings.before_reading(is_prepared)
@@ -172,7 +178,10 @@ class Session:
                 self._replicas.check()
                 name = "the batch (every rank must read the private loader equally often)"
                 self.ranks.require_same({name: [self._position.draw, self._position.part]})
-            return self._batch.forward(args, kwargs)
+            rank = 0 if self.step.layout.is_sharded else self.ranks.rank
+            seed = self.seed("call", self._position.draw, self._position.part, len(self._batch.calls), rank)
+            with seeded(seed, self.step.layout.device):
+                return self._batch.forward(args, kwargs)
 
     @deferred_signals(breakable=True)
     def use_batch(self) -> bool:
@@ -202,7 +211,7 @@ class Session:
                     self.ranks.raise_if_peer_failed()
                     self._charge(due)
                     self._passed_over.stepped(self._reading, position.draw)
-                    self.step.finish(total)
+                    self._finish(total)
                 else:
                     self._sum = total, position
                 return position.last
@@ -212,6 +221,14 @@ class Session:
         finally:
             if batch:
                 batch.side.close()
+
+    def _finish(self, total: ClippedSum) -> None:
+        try:
+            self.step.finish(total)
+        finally:
+            self._provenance.note(self.step.layout, self.accountant._runs_in_weights())
+        if self.step.number == self.step.limit:
+            self._provenance.publish()
 
     def _sum_for(
         self, position: BatchPosition, pending: tuple[ClippedSum, BatchPosition] | None, due: int
@@ -228,6 +245,15 @@ class Session:
         )
         if step.ledger is not ledger:  # the steps may have gone back, and must not meet their old noise again
             step.resume(ledger, step.bound)
+        if (
+            step.limit is not None
+            and (undone := ledger.abandoned_steps)
+            and ledger.steps + undone >= step.limit
+        ):
+            raise BudgetExhaustedError(
+                f"All {step.limit} planned steps are spent, with the {undone} that loading an older checkpoint undid. "
+                "Stop here, or plan more epochs from the start."
+            )
         if step.limit is not None and ledger.steps + due >= step.limit and (due or self._was_charged):
             raise BudgetExhaustedError(
                 f"All {step.limit} planned steps are spent, since a batch that training draws and passes over counts "

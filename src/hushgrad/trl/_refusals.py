@@ -47,12 +47,3 @@ def check_trainer(trainer: Any) -> None:
         raise SettingError(
             "train_dataset has images, which hushgrad.trl does not take. Use hushgrad.hf.Trainer."
         )
-
-
-def check_held_out(rows: Any, held_out: Any) -> None:
-    """Before TRL makes copies of both, in which this no longer shows."""
-    parts = held_out.values() if isinstance(held_out, dict) else [held_out]
-    if rows is not None and any(rows_of(part) is rows for part in parts):
-        raise SettingError(
-            "eval_dataset is train_dataset, so its loss would be logged and saved without noise. Give other data."
-        )

@@ -11,7 +11,7 @@ import trl
 from torch import Tensor
 
 from hushgrad import hf
-from hushgrad._data import Collate, PerPerson, dataset_size, grouping_of, rows_of
+from hushgrad._data import Collate, PerPerson, check_held_out, dataset_size, grouping_of, rows_of
 from hushgrad._grads import Method
 from hushgrad.trl import _losses, _refusals
 
@@ -29,8 +29,16 @@ class _Front(hf.Trainer):
         _refusals.check_config(options.get("args"))
         given = options.get("train_dataset")
         size = dataset_size(rows_of(given)) if given is not None else 0
-        self._given_rows = rows_of(given)
-        _refusals.check_held_out(self._given_rows, options.get("eval_dataset"))
+        self._given, column = given, options.get("person_column")
+        self._column = column
+        self._given_size = (
+            0
+            if given is None
+            else len(
+                set(rows_of(given)[column][:]) if column in getattr(given, "column_names", ()) else given
+            )
+        )
+        check_held_out(given, options.get("eval_dataset"), column)  # TRL is about to copy and change both
         options["eval_dataset"] = _as_rows(options.get("eval_dataset"))
         grouping = None
         if isinstance(given, PerPerson) and options.get("person_column") is None:
@@ -44,14 +52,18 @@ class _Front(hf.Trainer):
         _refusals.check_trainer(self)
         if dropped := size - len(rows_of(self.train_dataset)):
             warnings.warn(
-                f"TRL dropped {dropped:,} of {size:,} rows, which have nothing to learn within max_length. The size "
-                "that remains is treated as public, and stands in the report. To keep them, raise max_length.",
+                f"TRL dropped {dropped:,} of {size:,} rows, which have nothing to learn within max_length. They "
+                "count as blanks, so that the report does not tell of them. To learn from them, raise max_length.",
                 stacklevel=3,
             )
+        self._prepared = self.train_dataset
+
+    def _public_size(self) -> int:
+        return self._given_size if self.train_dataset is self._prepared else super()._public_size()
 
     def evaluate(self, eval_dataset: Any = None, *others: Any, **options: Any) -> dict[str, float]:
-        _refusals.check_held_out(self._given_rows, eval_dataset)
-        _refusals.check_held_out(rows_of(self.train_dataset), eval_dataset)
+        check_held_out(self._given, eval_dataset, self._column)
+        check_held_out(self.train_dataset, eval_dataset)
         return super().evaluate(_as_rows(eval_dataset), *others, **options)
 
     def predict(self, *given: Any, **options: Any) -> Any:
@@ -74,6 +86,9 @@ class SFTTrainer(_Front, trl.SFTTrainer):  # type: ignore[misc]
     def _default_loss(self, collate: Collate) -> tuple[Callable[[Any, Any], Tensor], Method]:
         return partial(_losses.supervised, self.args), "auto"
 
+    def _task(self) -> str:
+        return "supervised fine-tuning of a language model"
+
 
 class DPOTrainer(_Front, trl.DPOTrainer):  # type: ignore[misc]
     """A private `trl.DPOTrainer`. It takes that one's arguments, and the keywords of `hushgrad.hf.Trainer`.
@@ -89,6 +104,9 @@ class DPOTrainer(_Front, trl.DPOTrainer):  # type: ignore[misc]
 
     def _default_loss(self, collate: Collate) -> tuple[Callable[[Any, Any], Tensor], Method]:
         return partial(_losses.preference, self.args, self.ref_model), "auto"
+
+    def _task(self) -> str:
+        return "preference, by DPO"
 
 
 def _as_rows(dataset: Any) -> Any:

@@ -1,0 +1,152 @@
+"""Which private runs a model's weights hold, so that the next run counts them.
+
+They are found in three ways: by the model object; by a Hugging Face model's configuration or folder; and, since a
+`state_dict` has no room for them, by the weights' own values, under which this machine keeps a note.
+"""
+
+import hashlib
+import json
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hushgrad import _notes
+from hushgrad._checkpoint import restored_runs, stored_runs
+from hushgrad._errors import HushgradError, SettingError
+from hushgrad._layout import Layout
+from hushgrad._mechanisms import EarlierRun, Plan, distinct
+from hushgrad._report import runs_behind
+from hushgrad._shards import local
+
+# Noise moves every coordinate that trains, so the first few of a few parameters tell these weights from all others.
+_VALUES, _PARAMETERS = 16, 4
+_of_module: "weakref.WeakKeyDictionary[nn.Module, Provenance]" = weakref.WeakKeyDictionary()
+
+
+class Provenance:
+    """It follows one run's model, and does not keep it alive. All ranks make it together."""
+
+    def __init__(self, layout: Layout) -> None:
+        parameters, self._is_first = layout.parameters(), layout.ranks.rank == 0
+        found = _runs_in(layout.modules.values(), parameters) if self._is_first else ()
+        shared = layout.ranks.first(json.dumps(stored_runs(found)) if found else None)
+        self.inherited = tuple(restored_runs(json.loads(shared), "The ledger")) if shared else ()
+        self._runs, self._start, self._trained = self.inherited, _summaries(parameters), dict[str, Any]()
+
+    def note(self, layout: Layout, runs: Iterable[EarlierRun]) -> None:
+        """The weights now hold `runs`."""
+        self._runs, parameters = tuple(runs), layout.parameters(look_again=False)
+        trained = [name for name, parameter in parameters.items() if parameter.requires_grad]
+        if not self._trained.keys() >= set(trained):
+            self._trained |= {name: weakref.ref(parameters[name]) for name in trained}
+            for module in layout.modules.values():  # all above them too, as adapters are merged into those
+                if any(parameter.requires_grad for parameter in module.parameters()):
+                    _of_module[module] = self
+
+    def publish(self) -> None:
+        """The weights may be saved now, by any means."""
+        if self._is_first and self._runs:
+            for fingerprint in self._fingerprints():
+                _notes.write("weights", fingerprint, stored_runs(self._runs))
+
+    def _alive(self) -> dict[str, Tensor]:
+        return {
+            name: found for name, reference in self._trained.items() if (found := reference()) is not None
+        }
+
+    def _fingerprints(self) -> list[str]:
+        """Of some parameters that have moved, from the first to the last."""
+        alive = list(self._alive().items())
+        moved = []
+        for name, parameter in alive[:: max(1, len(alive) // _PARAMETERS)] + alive[-1:]:
+            values = _first_values(parameter)
+            if values != self._start.get(name, (None,))[0] and (fingerprint := _fingerprint(values)):
+                moved.append(fingerprint)
+        return moved
+
+    def _held(self) -> tuple[EarlierRun, ...]:
+        """Weights that were put back to where they began hold only what they held then."""
+        now = _summaries(self._alive())
+        is_reset = len(now) == len(self._trained) and now.items() <= self._start.items()
+        return self.inherited if is_reset else self._runs
+
+
+def plan_after(
+    make_plan: Callable[..., Plan],
+    given: Sequence[EarlierRun],
+    inherited: Sequence[EarlierRun],
+    other_data: bool,
+) -> tuple[Plan, HushgradError | None]:
+    """The plan with the runs that were given and those that the weights hold, and why it may take no step.
+
+    A refusal that is owed to the weights waits for the first step, since a checkpoint may yet replace them.
+    """
+    if not isinstance(other_data, bool):
+        raise SettingError(f"other_data is {other_data!r}. Give True or False.")
+    unknown = tuple(run for run in inherited if not any(other.covers(run) for other in given))
+    if other_data or not unknown:
+        return replace(make_plan(earlier=tuple(given)), on_other_data=unknown), None
+    runs = distinct([*inherited, *given])
+    try:
+        return make_plan(earlier=runs), None
+    except HushgradError as error:
+        refusal = type(error)(
+            f"The model's weights come from private training, which counts too. {error} Or start from a new model; or, "
+            "if that training had no one in common with this data, say so with other_data=True (--other-data)."
+        )
+    return replace(make_plan(earlier=tuple(given)), earlier=runs), refusal
+
+
+def _runs_in(modules: Iterable[nn.Module], parameters: Mapping[str, Tensor]) -> tuple[EarlierRun, ...]:
+    modules, runs = list(modules), list[EarlierRun]()
+    configs = {id(config): config for module in modules if (config := vars(module).get("config")) is not None}
+    for config in configs.values():
+        runs += runs_behind(config)
+    fingerprints = [
+        found for parameter in parameters.values() if (found := _fingerprint(_first_values(parameter)))
+    ]
+    notes = {name: note for name in fingerprints if (note := _notes.read("weights", name)) is not None}
+    for name, note in notes.items():
+        runs += restored_runs(note, str(_notes.path("weights", name)))
+    followed = {_of_module[module] for module in modules if module in _of_module}
+    for provenance in dict.fromkeys(_of_module.values()):
+        if provenance in followed:
+            runs += provenance._held()
+        elif (shared := set(provenance._fingerprints()) & set(fingerprints)) and not shared & notes.keys():
+            runs += provenance._runs  # a copy, in this process, of weights that were never saved
+    return distinct(runs)
+
+
+def _values(parameter: Tensor) -> Tensor | None:
+    """The first rank's part, which under any layout begins with the same values."""
+    if nn.parameter.is_lazy(parameter) or type(values := local(parameter)) not in (Tensor, nn.Parameter):
+        return None
+    return (
+        values
+        if values.layout == torch.strided and values.is_floating_point() and not values.is_meta
+        else None
+    )
+
+
+def _first_values(parameter: Tensor) -> tuple[float, ...]:
+    values = _values(parameter)
+    return () if values is None else tuple(values.detach().flatten()[:_VALUES].tolist())
+
+
+def _summaries(parameters: Mapping[str, Tensor]) -> dict[str, tuple[tuple[float, ...], float]]:
+    summaries = {}
+    for name, parameter in parameters.items():
+        if parameter.requires_grad and (values := _values(parameter)) is not None:
+            summaries[name] = _first_values(parameter), float(values.detach().sum())
+    return summaries
+
+
+def _fingerprint(values: tuple[float, ...]) -> str | None:
+    """None for values that others could have too, such as zeros."""
+    if len(set(values)) <= max(1, len(values) // 2) or any(value != value for value in values):
+        return None
+    return hashlib.sha256(repr(values).encode()).hexdigest()[:32]

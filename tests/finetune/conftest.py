@@ -1,0 +1,1 @@
+from support.command import exact_size, hushgrad, runs  # noqa: F401
