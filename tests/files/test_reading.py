@@ -62,8 +62,13 @@ def test_rows_that_are_not_examples_get_a_notice(read, capsys):
 
 def test_rows_between_two_stray_quotes_get_a_notice(read, capsys):
     assert len(read("a.csv", CSV + '"two\nlines, here",1\n')) == 4 and capsys.readouterr().err == ""
-    assert len(read("a.csv", CSV + '"open,1\nnext,0\nclose",1\n')) == 4
+    assert len(read("a.csv", CSV + '"open,1\nnext, too,0\nclose",1\n')) == 4
     assert "line 5 holds lines that look like rows" in capsys.readouterr().err
+
+
+def test_no_row_takes_the_place_of_a_header_with_one_known_name(tmp_path):
+    (file := tmp_path / "a.csv").write_text("author,text\nAda,one\nComment,Answer\nBo,two\n")
+    assert [row["text"] for row in read_examples(file).rows] == ["one", "Answer", "two"]
 
 
 def test_an_unquoted_tsv_keeps_its_quotes(read):
@@ -110,6 +115,7 @@ def test_what_the_csv_module_writes_comes_back(read, delimiter):
         ("a.parquet", "text,label", "not a Parquet file"),
         ("a.xlsx", b"PK\x03\x04", "Save it as CSV"),
         ("a.tsv", 'text\tlabel\n"one\t1\ntwo"\t0\n', "1 rows if quotes enclose cells, and 2"),
+        ("a.csv", 'text,label\n"one,1\ntwo,0\n5",0\n', "1 rows if quotes enclose cells, and 3"),
         ("a.tsv", "1\tgood\t0\n2\tbad\t1\n", "no header"),
         ("a.txt", "1 good\nand more\n", "line 2 is not a label"),
         ("a.jsonl", JSONL + '{"text": "a"', "line 4 is not JSON"),

@@ -5,6 +5,7 @@ import gc
 import json
 import shutil
 
+import peft
 import pytest
 import torch
 import transformers
@@ -54,6 +55,50 @@ def test_copies_parts_and_saved_weights_carry_their_runs(tmp_path):
     (model := regression_model()).load_state_dict(torch.load(tmp_path / "weights.pt"))
     assert regression_trainer(model).epsilon() == spent(1, 4)
     assert regression_trainer(regression_model()).epsilon() == 0
+
+
+def test_weights_count_whenever_they_arrive():
+    finished(private := regression_model())
+    for steps_before in (0, 2):
+        trainer = regression_trainer(model := regression_model(), seed=None)
+        for _ in range(steps_before):
+            trainer.step()
+        model.load_state_dict(private.state_dict())
+        assert trainer.report().epsilon == spent(4, *[2][:steps_before])
+        trainer.fit(progress=False)
+        assert trainer.epsilon() == spent(4, 4)
+
+
+def test_two_trainers_of_one_model_count_each_other():
+    first, second = (regression_trainer(model, seed=None) for model in [regression_model()] * 2)
+    first.fit(progress=False)
+    second.fit(progress=False)
+    assert first.report().epsilon == second.epsilon() == spent(4, 4)
+
+
+def test_an_earlier_trainer_does_not_vouch_for_later_weights():
+    first = finished(model := regression_model())
+    finished(model)
+    assert first.report().epsilon == spent(4, 4)
+    weights = model.state_dict()
+    del model, first
+    gc.collect()
+    (model := regression_model()).load_state_dict(weights)
+    assert regression_trainer(model).epsilon() == spent(4, 4)
+
+
+def test_a_copy_from_the_middle_of_a_run_carries_it():
+    trainer = regression_trainer(model := regression_model(), seed=None)
+    copies = [copy.deepcopy(model) for _ in trainer]
+    assert regression_trainer(copies[1]).epsilon() == spent(4)
+
+
+def test_a_checkpoint_that_is_a_start_brings_its_runs_on_other_data(tmp_path, monkeypatch):
+    finished(model := regression_model())
+    finished(model, other_data=True).save(tmp_path / "run")
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "elsewhere"))
+    (third := regression_trainer(earlier=tmp_path / "run")).load(tmp_path / "run")
+    assert third.epsilon() == spent(4, 4)
 
 
 def test_weights_that_are_put_back_hold_nothing():
@@ -146,6 +191,15 @@ def test_a_seed_takes_the_same_steps_again_for_nothing(tmp_path):
     assert first.epsilon() == spent(1)
 
 
+def test_another_seed_pays_for_them(tmp_path):
+    trainer = regression_trainer(seed=0)
+    for result in trainer:
+        trainer.save(tmp_path / f"step-{result.step}")
+    (other := regression_trainer(seed=1)).load(tmp_path / "step-2")
+    other.fit(progress=False)
+    assert other.epsilon() == spent(6)
+
+
 def private_bert(folder, model, **options):
     rows = [{"input_ids": torch.tensor([4, 5 + n % 7]), "label": n % 2} for n in range(40)]
     args = transformers.TrainingArguments(folder, per_device_train_batch_size=8, max_steps=4, save_steps=2)
@@ -174,6 +228,24 @@ def test_from_pretrained_brings_the_runs_to_another_machine(kept, tmp_path, monk
     assert json.loads(second.report().json())["description"]["model"] == "model"
 
 
+def with_adapters(model):
+    return peft.get_peft_model(model, peft.LoraConfig(target_modules=["query"]))
+
+
+@pytest.mark.parametrize(("removal", "runs"), [("unload", [4]), ("merge_and_unload", [4, 4])])
+def test_adapters_count_only_if_they_were_merged(removal, runs, tmp_path):
+    private_bert(tmp_path / "a", model := with_adapters(classifier())).train()
+    second = private_bert(tmp_path / "b", with_adapters(getattr(model, removal)()))
+    assert second.train().metrics["epsilon"] == spent(*runs)
+
+
+def test_a_folders_report_covers_the_weights_that_an_earlier_save_left(tmp_path):
+    for model, runs in ((classifier(), [4]), (classifier(), [4]), (with_adapters(classifier()), [4, 4])):
+        (trainer := private_bert(tmp_path / str(id(model)), model)).train()
+        trainer.save_model(tmp_path / "model")
+        assert json.loads((tmp_path / "model/privacy_report.json").read_text())["epsilon"] == spent(*runs)
+
+
 def test_the_hugging_face_trainer_counts_or_refuses_a_return_to_an_older_checkpoint(tmp_path):
     private_bert(tmp_path / "a", classifier()).train()
     assert private_bert(tmp_path / "a", classifier()).train(tmp_path / "a/checkpoint-2").metrics[
@@ -185,9 +257,10 @@ def test_the_hugging_face_trainer_counts_or_refuses_a_return_to_an_older_checkpo
 
 
 def test_a_new_privacy_engine_counts_the_weights_runs_once(tmp_path):
-    def going_on(weights, history=None, **options):
+    def going_on(weights, history=None, late=False, **options):
         network, engine = regression_model(), hushgrad.opacus.PrivacyEngine(**options)
-        network.load_state_dict(weights)
+        if not late:
+            network.load_state_dict(weights)
         if history:
             engine.accountant.history = history
         model, optimizer, loader = engine.make_private(
@@ -197,6 +270,7 @@ def test_a_new_privacy_engine_counts_the_weights_runs_once(tmp_path):
             noise_multiplier=1.0,
             max_grad_norm=1.0,
         )
+        network.load_state_dict(weights)
         for x, y in loader:
             optimizer.zero_grad()
             (model(x)[:, 0] - y).square().mean().backward()
@@ -208,6 +282,7 @@ def test_a_new_privacy_engine_counts_the_weights_runs_once(tmp_path):
     second = going_on(weights)[0]
     assert second.get_epsilon(1e-5) == spent(5, 5)
     assert going_on(weights, first.accountant.history)[0].get_epsilon(1e-5) == spent(10)
+    assert going_on(weights, late=True)[0].get_epsilon(1e-5) == spent(5, 5)
     assert going_on(weights, other_data=True)[0].get_epsilon(1e-5) == spent(5)
     (resumed := hushgrad.opacus.PrivacyEngine().accountant).load_state_dict(second.accountant.state_dict())
     assert resumed.get_epsilon(1e-5) == spent(5, 5)

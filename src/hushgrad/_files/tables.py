@@ -18,8 +18,8 @@ _LOOKED_AT = 1000
 def find_header(
     filled: list[tuple[int, str]], names: Collection[str], is_table: bool
 ) -> tuple[int, str] | None:
-    """Its line and its delimiter. Below a title it takes two known names to make a header, and in a text file
-    two, or one and a tab.
+    """Its line and its delimiter. One known name among several cells makes the first line a header, though in a
+    text file only with tabs. Below a title it takes two.
     """
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))
     filled = [(number, line) for number, line in filled if line.strip(",;\t| ")]
@@ -32,7 +32,8 @@ def find_header(
     best = [(n, line, max(",;\t|", key=lambda d: known(line, d))) for n, line in filled[:most]]
     for number, line, delimiter in best:
         count, cells = known(line, delimiter)
-        if count >= 2 or (not is_table and count and cells > 1 and delimiter == "\t"):
+        is_first = number == filled[0][0] and (is_table or delimiter == "\t")
+        if count >= 2 or (is_first and count and cells > 1):
             return number, delimiter
     return (best[0][0], best[0][2]) if best and is_table else None
 
@@ -82,9 +83,9 @@ def from_table(path: Path, lines: list[str], start: int, delimiter: str) -> Iter
 
 
 def _unambiguous(lines: list[str], start: int, delimiter: str) -> list[tuple[int, list[str]]]:
-    """Spreadsheets quote the cells of a TSV file, and most scripts do not.
+    """Spreadsheets quote cells, and many scripts do not, least of all in a TSV file.
 
-    So each line of one is also read by itself. Where both readings work they agree, or the file is refused, so that
+    So each line is also read by itself. Where both readings work they agree, or the file is refused, so that
     no row decides how another is read.
     """
     try:
@@ -92,27 +93,27 @@ def _unambiguous(lines: list[str], start: int, delimiter: str) -> list[tuple[int
     except InputError:
         if delimiter != "\t":
             raise
-        return _line_by_line(lines, start)
-    if delimiter == "\t":
-        quoted, alone = (
-            [cells for _, cells in own if any(cells)] for own in (rows, _line_by_line(lines, start))
+        return _line_by_line(lines, start, delimiter)
+    quoted, alone = (
+        [cells for _, cells in reading if any(cells)]
+        for reading in (rows, _line_by_line(lines, start, delimiter))
+    )
+    if len(quoted) != len(alone) and len(widths := set(map(len, alone[1:]))) == 1 and widths != {1}:
+        raise InputError(
+            f"it has {len(quoted) - 1} rows if quotes enclose cells, and {len(alone) - 1} if they are part of the "
+            "text. Remove any stray quotes, or save it as JSON Lines."
         )
-        if len(quoted) != len(alone) and len(set(map(len, alone[1:]))) == 1:
-            raise InputError(
-                f"it has {len(quoted) - 1} rows if quotes enclose cells, and {len(alone) - 1} if they are part of the "
-                "text. Save it as CSV or JSON Lines."
-            )
     return rows
 
 
-def _line_by_line(lines: list[str], start: int) -> list[tuple[int, list[str]]]:
+def _line_by_line(lines: list[str], start: int, delimiter: str) -> list[tuple[int, list[str]]]:
     """Where a line's quotes do not enclose its cells, they are part of the text."""
 
     def cells(line: str) -> list[str]:
         try:
-            return next(csv.reader([line], delimiter="\t", skipinitialspace=True, strict=True), [])
+            return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True, strict=True), [])
         except csv.Error:
-            return [cell.lstrip(" ") for cell in line.split("\t")]
+            return [cell.lstrip(" ") for cell in line.split(delimiter)]
 
     return [(number, cells(line)) for number, line in enumerate(lines[start - 1 :], start)]
 

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
@@ -66,6 +66,16 @@ class Plan:
         beside = (self.selection.spending if self.selection else Spending()).after(abandoned)
         return EarlierRun(
             tuple(ledger.phases), ledger.steps, self.unit, dict(ledger.lineage), cautions, beside_steps=beside
+        )
+
+    def unknown(self, runs: Iterable[EarlierRun], ledger: Ledger) -> tuple[EarlierRun, ...]:
+        """Those of `runs` that are neither the one that has kept `ledger`, nor in this plan."""
+        known = (*self.earlier, *self.on_other_data)
+        return tuple(
+            run
+            for run in runs
+            if run.lineage.keys().isdisjoint(ledger.lineage)
+            and not any(other == run or other.covers(run) for other in known)
         )
 
     def spendings(self, ledger: Ledger, phases: Sequence[Phase] | None = None) -> list[Spending]:

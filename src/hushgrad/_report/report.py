@@ -5,7 +5,7 @@ import json
 import math
 import os
 import platform
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from importlib import metadata
@@ -16,7 +16,7 @@ from hushgrad import _plots
 from hushgrad._accounting import Bound, Spending, renyi_bound, total_bound, total_hit_rate
 from hushgrad._checkpoint import manifest, stored_plan, stored_run
 from hushgrad._errors import SettingError
-from hushgrad._mechanisms import UNRECORDED, EarlierRun, Ledger, Plan
+from hushgrad._mechanisms import UNRECORDED, EarlierRun, Ledger, Plan, distinct
 from hushgrad._report import statements, text
 from hushgrad._rounding import for_json, round_up
 from hushgrad._version import __version__
@@ -153,6 +153,13 @@ class Report:
     def _runs_in_weights(self) -> list[EarlierRun]:
         """What a later run from these weights counts, unless it is on other data."""
         return [*self._plan.on_other_data, *self._runs()]
+
+    def _counting(self, runs: Iterable[EarlierRun]) -> "Report":
+        """A copy that covers these too, as when other runs have changed the weights since."""
+        if not (new := self._plan.unknown(runs, self._ledger)):
+            return self
+        earlier = distinct([*self._plan.earlier, *new])
+        return replace(self, _plan=replace(self._plan, earlier=earlier, target_epsilon=None))
 
     def _bound(self, runs: Sequence[Spending]) -> Bound:
         tightest = total_bound(runs, self.delta)

@@ -115,10 +115,10 @@ def load(
 def _keep_charged(saved: Manifest, path: Path, plan: Plan, step: Step) -> None:
     """The run's later steps stay charged, if this trainer, its model or a folder beside the checkpoint has them.
 
-    A seed takes them again with the same noise, which tells nothing new.
+    The same seed takes them again with the same noise, which tells nothing new.
     """
     ledger, ranks = saved.ledger, step.layout.ranks
-    if step.is_seeded and ledger.seeded:
+    if step.repeats(ledger, saved.plan.earlier_steps):
         return
     for run in (*plan.earlier, *plan.on_other_data):
         ledger.keep_charged(run.lineage, run.phases, {})

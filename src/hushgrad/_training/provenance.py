@@ -9,7 +9,6 @@ import json
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,9 +20,11 @@ from hushgrad._layout import Layout
 from hushgrad._mechanisms import EarlierRun, Plan, distinct
 from hushgrad._report import runs_behind
 from hushgrad._shards import local
+from hushgrad._torch_private import version
 
 # Noise moves every coordinate that trains, so the first few of a few parameters tell these weights from all others.
 _VALUES, _PARAMETERS = 16, 4
+_STEPS_UNREAD = 256  # so many steps' values stay on the device, so that no step waits for it
 _of_module: "weakref.WeakKeyDictionary[nn.Module, Provenance]" = weakref.WeakKeyDictionary()
 
 
@@ -32,31 +33,71 @@ class Provenance:
 
     def __init__(self, layout: Layout) -> None:
         parameters, self._is_first = layout.parameters(), layout.ranks.rank == 0
-        found = _runs_in(layout.modules.values(), parameters) if self._is_first else ()
+        self._modules = weakref.WeakSet(layout.modules.values())
+        self._parameters = weakref.WeakValueDictionary[str, Tensor](parameters)
+        self._trained: set[str] = set()
+        self._followed = weakref.WeakSet[nn.Module]()
+        self._versions: list[tuple[int, int]] | None = None  # after this run's latest step or load
+        self._past: set[str] = set()  # a fingerprint for each step
+        self._unread: list[Tensor] = []
+        self._runs: tuple[EarlierRun, ...] = ()
+        self.inherited = self._runs = self.arrived(layout)
+
+    def arrived(self, layout: Layout) -> tuple[EarlierRun, ...]:
+        """The runs in the weights, if anything but this run has changed them since its last step. All ranks ask."""
+        if self._versions is not None and not layout.ranks.any(self._is_disturbed()):
+            return ()
+        self._parameters.update(parameters := layout.parameters())
+        found = self.others() if self._is_first else ()
         shared = layout.ranks.first(json.dumps(stored_runs(found)) if found else None)
-        self.inherited = tuple(restored_runs(json.loads(shared), "The ledger")) if shared else ()
-        self._runs, self._start, self._trained = self.inherited, _summaries(parameters), dict[str, Any]()
+        runs = tuple(restored_runs(json.loads(shared), "The ledger")) if shared else ()
+        if not self._trained:
+            self.inherited, self._start = runs, _summaries(parameters)
+            self._frozen = {
+                name: _first_values(parameter)
+                for name, parameter in parameters.items()
+                if not parameter.requires_grad
+            }
+        return runs
+
+    def others(self) -> tuple[EarlierRun, ...]:
+        """What `arrived` finds, as far as this process can tell alone."""
+        return _runs_in(self._modules, dict(self._parameters), self) if self._is_disturbed() else ()
 
     def note(self, layout: Layout, runs: Iterable[EarlierRun]) -> None:
         """The weights now hold `runs`."""
         self._runs, parameters = tuple(runs), layout.parameters(look_again=False)
         trained = [name for name, parameter in parameters.items() if parameter.requires_grad]
-        if not self._trained.keys() >= set(trained):
-            self._trained |= {name: weakref.ref(parameters[name]) for name in trained}
+        if not self._trained.issuperset(trained) or self._is_superseded():
+            self._trained.update(trained)
             for module in layout.modules.values():  # all above them too, as adapters are merged into those
                 if any(parameter.requires_grad for parameter in module.parameters()):
                     _of_module[module] = self
+                    self._followed.add(module)
+        self._versions = _versions(self._parameters.values())
+        values = (_values(parameters[name]) for name in reversed(trained))
+        if (
+            last := next((found for found in values if found is not None and found.numel() > 1), None)
+        ) is not None:
+            self._unread.append(last.detach().flatten()[:_VALUES].clone())
+        if len(self._unread) > _STEPS_UNREAD:
+            self._read_past()
 
     def publish(self) -> None:
         """The weights may be saved now, by any means."""
         if self._is_first and self._runs:
+            runs = stored_runs(distinct([*self._runs, *self.others()]))
             for fingerprint in self._fingerprints():
-                _notes.write("weights", fingerprint, stored_runs(self._runs))
+                _notes.write("weights", fingerprint, runs)
+
+    def _is_disturbed(self) -> bool:
+        return self._versions != _versions(self._parameters.values()) or self._is_superseded()
+
+    def _is_superseded(self) -> bool:
+        return any(_of_module[module] is not self for module in self._followed)
 
     def _alive(self) -> dict[str, Tensor]:
-        return {
-            name: found for name, reference in self._trained.items() if (found := reference()) is not None
-        }
+        return {name: parameter for name, parameter in self._parameters.items() if name in self._trained}
 
     def _fingerprints(self) -> list[str]:
         """Of some parameters that have moved, from the first to the last."""
@@ -68,11 +109,24 @@ class Provenance:
                 moved.append(fingerprint)
         return moved
 
-    def _held(self) -> tuple[EarlierRun, ...]:
-        """Weights that were put back to where they began hold only what they held then."""
-        now = _summaries(self._alive())
+    def _read_past(self) -> set[str]:
+        moved = {_first_values(values) for values in self._unread} - {
+            first for first, _ in self._start.values()
+        }
+        self._past.update(filter(None, map(_fingerprint, moved)))
+        self._unread.clear()
+        return self._past
+
+    def _held(self, parameters: Iterable[Tensor]) -> tuple[EarlierRun, ...]:
+        """A model that was put back to where it began, or lost its adapters unmerged, holds only what it held then."""
+        present, trained = set(map(id, parameters)), self._alive()
+        now = _summaries(trained)
         is_reset = len(now) == len(self._trained) and now.items() <= self._start.items()
-        return self.inherited if is_reset else self._runs
+        is_unloaded = present.isdisjoint(map(id, trained.values())) and all(
+            id(frozen := self._parameters.get(name)) in present and _first_values(frozen) == values  # type: ignore[arg-type]
+            for name, values in self._frozen.items()
+        )
+        return self.inherited if is_reset or (is_unloaded and self._frozen) else self._runs
 
 
 def plan_after(
@@ -101,7 +155,9 @@ def plan_after(
     return replace(make_plan(earlier=tuple(given)), earlier=runs), refusal
 
 
-def _runs_in(modules: Iterable[nn.Module], parameters: Mapping[str, Tensor]) -> tuple[EarlierRun, ...]:
+def _runs_in(
+    modules: Iterable[nn.Module], parameters: Mapping[str, Tensor], asking: Provenance
+) -> tuple[EarlierRun, ...]:
     modules, runs = list(modules), list[EarlierRun]()
     configs = {id(config): config for module in modules if (config := vars(module).get("config")) is not None}
     for config in configs.values():
@@ -114,11 +170,18 @@ def _runs_in(modules: Iterable[nn.Module], parameters: Mapping[str, Tensor]) -> 
         runs += restored_runs(note, str(_notes.path("weights", name)))
     followed = {_of_module[module] for module in modules if module in _of_module}
     for provenance in dict.fromkeys(_of_module.values()):
+        if provenance is asking:
+            continue
+        shared = set(fingerprints).intersection([*provenance._fingerprints(), *provenance._read_past()])
         if provenance in followed:
-            runs += provenance._held()
-        elif (shared := set(provenance._fingerprints()) & set(fingerprints)) and not shared & notes.keys():
+            runs += provenance._held(parameters.values())
+        elif shared and not shared & notes.keys():
             runs += provenance._runs  # a copy, in this process, of weights that were never saved
     return distinct(runs)
+
+
+def _versions(parameters: Iterable[Tensor]) -> list[tuple[int, int]]:
+    return [(id(parameter), version(parameter)) for parameter in parameters]
 
 
 def _values(parameter: Tensor) -> Tensor | None:

@@ -223,15 +223,27 @@ class Step:
             parameter.grad = None
         return parameters
 
+    def repeats(self, ledger: Ledger, earlier_steps: int) -> bool:
+        """Whether this step's seed is the one that the run in `ledger` had."""
+        known = ledger.seed_fingerprint
+        return (
+            self.is_seeded
+            and known is not None
+            and known == fingerprint(self._secret(earlier_steps), "", known)
+        )
+
+    def _secret(self, earlier_steps: int) -> bytes:
+        return new_secret(self._seed, f" after {earlier_steps} steps" if earlier_steps else "")
+
     def resume(self, ledger: Ledger, bound: float) -> None:
         """Go on from a state. Without a seed the keys are new, so a step that is taken again gets new noise."""
-        use = f" after {self.earlier_steps} steps" if self.earlier_steps else ""
-        secret, ranks, first_step = new_secret(self._seed, use), self.layout.ranks, 0
+        secret, ranks, first_step = self._secret(self.earlier_steps), self.layout.ranks, 0
         ranks.raise_if_peer_failed()
         secret, self._name = ranks.share(secret), ranks.share(secrets.token_bytes(8)).hex()
+        mark = None if self._seed is None else fingerprint(secret, self._name, ledger.seed_fingerprint)
         if isinstance(self.mechanism, CorrelatedDPSGD):
-            own = None if self._seed is None else fingerprint(secret, self._name, ledger.seed_fingerprint)
-            first_step = ledger.note_key(own)
+            first_step = ledger.note_key(mark)
+        ledger.seed_fingerprint = mark
         self._keys, self._process = Keys(secret, first_step), os.getpid()
         self.ledger, self.bound = ledger, bound
         ledger.seeded |= self._seed is not None

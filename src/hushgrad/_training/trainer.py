@@ -3,7 +3,7 @@
 import os
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -28,7 +28,7 @@ from hushgrad._data import (
 from hushgrad._errors import HushgradError, NotPicklableError, SettingError
 from hushgrad._grads import Engine, Method, PassRunner, Tape
 from hushgrad._layout import Layout
-from hushgrad._mechanisms import NOT_PICKLED, CorrelatedNoise, PrivateLoss, make_plan
+from hushgrad._mechanisms import NOT_PICKLED, CorrelatedNoise, EarlierRun, PrivateLoss, distinct, make_plan
 from hushgrad._optim import Update
 from hushgrad._report import Earlier, Report, read_earlier
 from hushgrad._training.hashing import hash_of_model
@@ -185,9 +185,8 @@ class PrivateTrainer:
                 selection=public.selection,
             )
             self._given_runs, self._provenance = read_earlier(earlier), Provenance(layout)
-            plan, self._refusal = plan_after(
-                planned, self._given_runs, self._provenance.inherited, other_data
-            )
+            self._planned, self._other_data = partial(plan_after, planned, self._given_runs), other_data
+            plan, self._refusal = self._planned(self._provenance.inherited, other_data)
             self._plan = plan = replace(plan, true_size=None if public.size == len(dataset) else len(dataset))
             self._step = Step(
                 layout, engine, update, plan.mechanism, clipping, seed, private_loss, plan.earlier_steps
@@ -242,8 +241,28 @@ class PrivateTrainer:
 
     def check_budget(self) -> None:
         """Raise now what the first step would, if the runs that the model's weights hold leave this one no room."""
+        with self._step.update.recovering():
+            self._count(self._provenance.arrived(self._step.layout))
         if self._refusal:
             raise self._refusal
+
+    def _count(self, found: Iterable[EarlierRun]) -> None:
+        """The weights hold these runs, which may have come after the trainer was built."""
+        plan, step = self._plan, self._step
+        if not (new := plan.unknown(found, step.ledger)):
+            return
+        if self._other_data:
+            self._plan = replace(plan, on_other_data=distinct([*plan.on_other_data, *new]))
+        elif step.number:
+            self._plan = fit_budget(replace(plan, earlier=distinct([*plan.earlier, *new])), step)
+        else:
+            planned, self._refusal = self._planned([*plan.earlier, *new], False)
+            self._plan = replace(planned, true_size=plan.true_size)
+            step.mechanism = self._plan.mechanism
+        if not step.number:
+            self.flush()  # a pipeline has read ahead with the old keys
+            step.earlier_steps = self._plan.earlier_steps
+            step.resume(step.ledger, step.bound)
 
     def _note_runs(self) -> None:
         plan = self._plan
@@ -344,7 +363,8 @@ class PrivateTrainer:
         digest = hash_of_model(step.layout.module) if is_settled else None
         if is_settled:
             self._provenance.publish()
-        return Report.of(self._plan, step.ledger, step.rule_settings, weights_sha256=digest)
+        report = Report.of(self._plan, step.ledger, step.rule_settings, weights_sha256=digest)
+        return report._counting(self._provenance.others())
 
     @property
     def noise_multiplier(self) -> float:
@@ -397,6 +417,7 @@ class PrivateTrainer:
                 self._replicas.require_aligned()
                 self._step.require_whole()
             self.flush()
+            self._count(self._provenance.arrived(self._step.layout))
             checkpoint.save(Path(path), self._plan, self._step, self._optimizer, objects)
             self._provenance.publish()
 
@@ -423,6 +444,8 @@ class PrivateTrainer:
             )
             if self._step.ledger is not before:  # the weights that it was about are gone
                 self._refusal = None
+            else:
+                self._count(Report.load(path)._runs_in_weights())
             self._note_runs()
             self._replicas.diverged = False
             self._plan = fit_budget(self._plan, self._step)

@@ -135,11 +135,18 @@ class Accountant:
         for provenance in _followed.get(self, ()):
             provenance.publish()
 
+    def _others_in_weights(self) -> list[EarlierRun]:
+        return [run for provenance in _followed.get(self, ()) for run in provenance.others()]
+
     def _name_steps(self) -> None:
         """A history without names, as a program assigns it, is taken for the weights' own if it begins like that."""
         for run in self._inherited:
             if not self._ledger.lineage and _common_steps(self._ledger.phases, list(run.phases)) == run.steps:
                 self._ledger.lineage = dict(run.lineage)
+
+    def _found(self, runs: Iterable[EarlierRun], on_other_data: bool) -> None:
+        new = self._with_runs().unknown(runs, self._ledger)
+        self._inherit(*(((), new) if on_other_data else (new, ())))
 
     def _inherit(self, counted: Iterable[EarlierRun], on_other_data: Iterable[EarlierRun]) -> None:
         self._inherited = distinct([*self._inherited, *counted])

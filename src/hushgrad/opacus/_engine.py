@@ -140,7 +140,16 @@ class PrivacyEngine:
             runs = provenance.inherited
             self.accountant._inherit(*(((), runs) if self._other_data else (runs, ())))
             follow(self.accountant, provenance)
-            session = Session(step, caller, optimizer, population, self.accountant, surroundings, provenance)
+            session = Session(
+                step,
+                caller,
+                optimizer,
+                population,
+                self.accountant,
+                surroundings,
+                provenance,
+                self._other_data,
+            )
         front._attach(session)
         carry_ledger(optimizer, self.accountant, step)
         guard_optimizer(
@@ -233,13 +242,14 @@ class PrivacyEngine:
             plan = replace(plan, noise_multiplier=ledger.phases[-1].noise_multiplier)
         digest = None if module is None else hash_of_model(getattr(module, "_module", module))
         self.accountant._publish()
-        return Report.of(
+        report = Report.of(
             self.accountant._with_runs(plan),
             ledger,
             rule,
             weights_sha256=digest,
             by_renyi=self.accountant.mechanism() == "rdp",
         )
+        return report._counting(self.accountant._others_in_weights()) if digest else report
 
     def is_compatible(
         self, *, module: nn.Module, optimizer: object = None, data_loader: object = None

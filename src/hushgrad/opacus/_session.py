@@ -45,8 +45,9 @@ class Session:
         accountant: Accountant,
         surroundings: Surroundings,
         provenance: Provenance,
+        other_data: bool,
     ) -> None:
-        self._provenance = provenance
+        self._provenance, self._other_data = provenance, other_data
         self.step, self.caller, self.optimizer, self.population = step, caller, optimizer, population
         self.accountant, self.ranks = accountant, step.layout.ranks
         self.surroundings, self._stray = surroundings, StrayGradients(optimizer)
@@ -222,6 +223,10 @@ class Session:
             if batch:
                 batch.side.close()
 
+    def _count_runs_in_weights(self) -> None:
+        """Weights may be loaded after `make_private`, too."""
+        self.accountant._found(self._provenance.arrived(self.step.layout), self._other_data)
+
     def _finish(self, total: ClippedSum) -> None:
         try:
             self.step.finish(total)
@@ -261,6 +266,7 @@ class Session:
                 "torch.no_grad(), or plan more epochs from the start."
             )
         if position.part == 0:
+            self._count_runs_in_weights()
             return step.begin()
         if pending is None or (pending[1].draw, pending[1].part + 1) != (position.draw, position.part):
             raise HushgradError(
