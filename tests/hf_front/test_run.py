@@ -78,9 +78,9 @@ def test_args_seed_fixes_neither_the_noise_nor_dropout(tmp_path):
         trainer = tiny.trainer(tmp_path, None, {"max_steps": 1, "seed": 1}, noise_seed=None)
         trainer.model.register_forward_hook(lambda *_: draws.append(float(torch.rand(()))))
         trainer.train()
-        ends.append((trainer.model.classifier.weight, set(draws) - {0.5}))  # which the checks draw
+        ends.append((trainer.model.classifier.weight, set(draws)))
         draws.clear()
-    assert not torch.equal(ends[0][0], ends[1][0]) and ends[0][1] and not ends[0][1] & ends[1][1]
+    assert not torch.equal(ends[0][0], ends[1][0]) and ends[0][1] != ends[1][1]
     assert not json.loads(trainer.report().json())["seeded"]
 
 

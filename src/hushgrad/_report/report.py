@@ -51,11 +51,14 @@ class Report:
         *,
         weights_sha256: str | None = None,
         by_renyi: bool = False,
+        others: Iterable[EarlierRun] = (),
     ) -> "Report":
-        """The report on a run in this process, as it stands now."""
+        """The report on a run in this process, as it stands now, and on the `others` that its weights hold."""
         versions = {**_versions("torch", "numba"), "python": platform.python_version()}
         ledger, clipping = deepcopy(replace(ledger, seed_fingerprint=None)), deepcopy(dict(clipping))
-        return cls(plan, ledger, clipping, versions, today(), weights_sha256, None, by_renyi)
+        return cls(plan, ledger, clipping, versions, today(), weights_sha256, None, by_renyi)._counting(
+            others
+        )
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Report":

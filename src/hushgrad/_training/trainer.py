@@ -363,8 +363,8 @@ class PrivateTrainer:
         digest = hash_of_model(step.layout.module) if is_settled else None
         if is_settled:
             self._provenance.publish()
-        report = Report.of(self._plan, step.ledger, step.rule_settings, weights_sha256=digest)
-        return report._counting(self._provenance.others())
+        others = self._provenance.others()
+        return Report.of(self._plan, step.ledger, step.rule_settings, weights_sha256=digest, others=others)
 
     @property
     def noise_multiplier(self) -> float:

@@ -242,14 +242,14 @@ class PrivacyEngine:
             plan = replace(plan, noise_multiplier=ledger.phases[-1].noise_multiplier)
         digest = None if module is None else hash_of_model(getattr(module, "_module", module))
         self.accountant._publish()
-        report = Report.of(
+        return Report.of(
             self.accountant._with_runs(plan),
             ledger,
             rule,
             weights_sha256=digest,
             by_renyi=self.accountant.mechanism() == "rdp",
+            others=self.accountant._others_in_weights() if digest else (),
         )
-        return report._counting(self.accountant._others_in_weights()) if digest else report
 
     def is_compatible(
         self, *, module: nn.Module, optimizer: object = None, data_loader: object = None
