@@ -37,7 +37,7 @@ def _seed():
 
 @pytest.fixture
 def without_inductor(monkeypatch):
-    """Graphs are traced, cut and proved as ever, and then run as they are."""
+    """Graphs are traced as ever, and then run as they are."""
     monkeypatch.setattr("hushgrad._grads.compiled.capture.inductor", lambda graph, *_: graph)
 
 

@@ -64,6 +64,7 @@ def test_the_json():
     assert content == {
         "format": 3,
         "backend": "not recorded",
+        "independence": "proved",
         "epsilon_alone": content["epsilon"],
         "attack": {"false_alarm_rate": 0.01, "hit_rate": pytest.approx(0.03, abs=0.005)},
         "description": {

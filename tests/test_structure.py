@@ -19,7 +19,7 @@ SOURCE = Path(hushgrad.__file__).parent
 LAYERS = [
     "_version _errors _rounding _shards _state_keys _moved _notes",
     "_torch_names",
-    "_torch_private _torch_compiler",
+    "_torch_private _torch_compiler _torch_vmap",
     "_precision _trees _accounting",
     "_extras _devices _randomness _batch_norm _adapters losses accounting",
     "_kernels _files",

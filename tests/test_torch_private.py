@@ -21,7 +21,13 @@ from hushgrad import _torch_private as private
 
 
 def test_every_private_name_is_listed():
-    tables = names.NAMES, names.DISTRIBUTED_NAMES, names.COMPILER_NAMES, names.INSTANCE_NAMES
+    tables = (
+        names.NAMES,
+        names.DISTRIBUTED_NAMES,
+        names.COMPILER_NAMES,
+        names.VMAP_NAMES,
+        names.INSTANCE_NAMES,
+    )
     text = " ".join(f"{owner} {members}" for table in tables for owner, members in table.items())
     listed = set(text.replace(".", " ").replace(":", " ").split())
     # Our own, one that may be absent, and those of the FSDP2 of versions that can no longer change.

@@ -29,7 +29,7 @@ class PeerOutOfMemoryError(PeerError):
 
 
 class FallbackWarning(UserWarning):
-    """Examples run one at a time: each with the loss that it has alone. A warnings filter can make this an error."""
+    """Examples run one at a time, or their losses alone are not the loss as written. A filter can make it raise."""
 
 
 def check_number(

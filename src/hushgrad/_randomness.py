@@ -11,17 +11,37 @@ import torch
 from hushgrad._torch_private import cpu_generator_state
 
 
-def reseed(seed: bytes | int, device: torch.device) -> None:
-    """A secret is given as bytes. They fill each generator's whole state, of which `manual_seed` would set 32 bits."""
+def reseed(seed: bytes | int, device: torch.device, outside_torch: bytes | None = None) -> None:
+    """A secret is given as bytes. They fill each generator's whole state, of which `manual_seed` would set 32 bits.
+
+    NumPy and Python may be given a seed of their own.
+    """
     if isinstance(seed, int):
         seed = str(seed).encode()
     words = np.frombuffer(hashlib.shake_256(seed).digest(4 * 642), np.uint32)
     torch.set_rng_state(cpu_generator_state(words[:624]))
-    np.random.seed(words[624:632])
-    random.seed(words[632:640].tobytes())
+    others = (
+        words[624:640]
+        if outside_torch is None
+        else np.frombuffer(hashlib.sha512(outside_torch).digest(), np.uint32)
+    )
+    np.random.seed(others[:8])
+    random.seed(others[8:].tobytes())
     if device.type != "cpu":
         state = torch.Generator(device).manual_seed(int.from_bytes(words[640:].tobytes())).get_state()
         torch.get_device_module(device).set_rng_state(state, device)
+
+
+def torch_states(device: torch.device) -> list[torch.Tensor]:
+    """Those of torch's generators for the host and for `device`."""
+    on_device = [] if device.type == "cpu" else [torch.get_device_module(device).get_rng_state(device)]
+    return [torch.get_rng_state(), *on_device]
+
+
+def host_states() -> tuple[object, ...]:
+    """A value that changes with each draw from the host's global generators."""
+    of_numpy = (np.asarray(part).tobytes() for part in np.random.get_state())
+    return torch.get_rng_state().numpy().tobytes(), random.getstate(), *of_numpy
 
 
 def generator_rewinder(device: torch.device) -> Callable[[], None]:

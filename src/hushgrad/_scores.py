@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -15,7 +14,7 @@ from hushgrad._accounting import bound, least_noise
 from hushgrad._data import Collate, Reader, dataset_size, reader_for, require_same_order
 from hushgrad._devices import to_device
 from hushgrad._errors import HushgradError, SettingError, check_number
-from hushgrad._grads import PassRunner, guarded
+from hushgrad._grads import Runner
 from hushgrad._layout import Layout
 from hushgrad._mechanisms import Keys, new_secret, noised
 from hushgrad._randomness import seeded
@@ -102,18 +101,11 @@ def private_mean(
     device = layout.device if layout.parameters() else torch.device("cpu")
     total, draw = 0.0, int.from_bytes(keys.seed("rows"))
     with ranks.together(), _evaluating(model), seeded(keys.seed("scores", ranks.rank), device):
-        state = PassRunner(
-            layout, lambda batch: score_fn(model, batch), reader.collate, score_fn
-        ).python_state()
+        runner = Runner(layout, lambda batch: score_fn(model, reader.content(batch)), score_fn)
         # Every rank runs as many passes, since a sharded model's are collective.
         for index in range(ranks.rank, -(-size // ranks.size) * ranks.size, ranks.size):
-            batch = to_device(reader.batch(np.array([index % size]), draw).batch, device)
-            try:
-                with guarded(model):
-                    score = _one_score(reader, batch, score_fn(model, reader.content(batch)))
-                    layout.parameters(look_again=False)  # leaves them sharded, as the guard found them
-            finally:
-                state.restore()
+            batch = to_device(reader.batch_aside([index % size], draw), device)
+            score = _one_score(reader, batch, runner.forward_aside(batch, with_graph=False))
             if index < size and not math.isnan(score):
                 total += min(max(score, low), high) - middle
     # One item moves (the centred sum / reach, the count) by at most √2.

@@ -1,8 +1,8 @@
 """The private names of torch's compiler that hushgrad uses. Importing them takes seconds, so they stand apart."""
 
 import copy
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ require_names(COMPILER_NAMES)
 
 import torch._dynamo  # noqa: E402
 from torch._dispatch.python import enable_python_dispatcher  # noqa: E402
+from torch._guards import detect_fake_mode  # noqa: E402
 from torch._higher_order_ops.wrap import tag_activation_checkpoint  # noqa: E402
 from torch._inductor import compile_fx  # noqa: E402
 
@@ -50,6 +51,16 @@ def traced(function: Callable[..., Any], stand_ins: Sequence[Any]) -> fx.GraphMo
     graph.graph.eliminate_dead_code()
     graph.recompile()
     return graph
+
+
+def stacked_stand_ins(inputs: Sequence[Any], stand_ins: Mapping[int, Tensor]) -> list[Any]:
+    """A backend's `inputs`, with tensors like these at some places. Their sizes stay symbols."""
+    with detect_fake_mode() or nullcontext():
+        made = {
+            place: torch.empty(like.shape, dtype=like.dtype, device=like.device)
+            for place, like in stand_ins.items()
+        }
+    return [made.get(place, value) for place, value in enumerate(inputs)]
 
 
 def inductor(

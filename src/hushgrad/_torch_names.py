@@ -16,10 +16,11 @@ NAMES = {
     "torch._C": (
         "DisableTorchFunction DisableTorchFunctionSubclass DispatchKey _TorchDispatchModeKey _current_graph_task_id "
         "_get_dispatch_mode _get_fp32_precision_getter _has_storage _is_torch_function_enabled "
-        "_len_torch_dispatch_stack _set_fp32_precision_setter _profiler.gather_traceback "
+        "_len_torch_dispatch_stack _nn.pad _set_fp32_precision_setter _profiler.gather_traceback "
         "_profiler.symbolize_tracebacks _autograd._top_saved_tensors_default_hooks"
     ),
     "torch.autograd:Variable": "_execution_engine.queue_callback",
+    "torch.autograd.graph": "_engine_run_backward",
     "torch.amp:GradScaler": "_check_inf_per_device",
     "torch.nn:Module": "_apply _compiled_call_impl",
     "torch.nn.parallel:DistributedDataParallel": "_get_active_ddp_module",
@@ -38,9 +39,25 @@ COMPILER_NAMES = {
         "maybe_mark_dynamic exc.FailOnRecompileLimitHit config.allow_rnn config.skip_nnmodule_hook_guards "
         "config.specialize_float config.specialize_int config.suppress_errors"
     ),
+    "torch._guards": "detect_fake_mode",
     "torch._higher_order_ops.wrap": "tag_activation_checkpoint",
     "torch._inductor.compile_fx": "compile_fx compile_fx_inner",
     "torch._inductor.config": "cpp_wrapper fallback_random size_asserts triton.cudagraphs",
+}
+# Those that `_torch_vmap` uses.
+VMAP_NAMES = {
+    "torch": "_VF autograd.function._SingleLevelFunction",
+    "torch:Tensor": "_make_wrapper_subclass",
+    "torch._C": (
+        "DispatchKeySet _ExcludeDispatchKeyGuard _FunctionBase _are_functorch_transforms_active "
+        "_autograd._get_sequence_nr _dispatch_get_registrations_for_dispatch_key _swap_tensor_impl"
+    ),
+    "torch._C._functorch": (
+        "_add_batch_dim _set_vmap_fallback_warning_enabled _vmap_decrement_nesting _vmap_increment_nesting "
+        "get_unwrapped is_batchedtensor maybe_current_level maybe_get_bdim maybe_get_level pop_dynamic_layer_stack "
+        "push_dynamic_layer_stack"
+    ),
+    "torch.utils.checkpoint": "_checkpoint_hook _recomputation_hook",
 }
 # Those that only an instance has.
 INSTANCE_NAMES = {

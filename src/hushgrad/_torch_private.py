@@ -1,6 +1,6 @@
 """Every private PyTorch name that hushgrad uses. `_torch_names` lists them, and their tests pin each one."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from itertools import chain
@@ -38,6 +38,8 @@ without_dispatch_modes: Callable[[], AbstractContextManager[Any]] = _disable_cur
 # How torch rounds the inputs of fp32 products, by (backend, operation). Not all of these have a public setter.
 fp32_precision: Callable[[str, str], str] = torch._C._get_fp32_precision_getter
 set_fp32_precision: Callable[[str, str, str], object] = torch._C._set_fp32_precision_setter
+# What `F.pad` calls, and Dynamo's graphs hold in its place.
+PAD: Callable[..., Tensor] = torch._C._nn.pad
 # `copy_` and `add_` on lists of tensors, as one operator.
 copy_each: Callable[[list[Tensor], list[Tensor]], object] = torch._foreach_copy_
 add_each: Callable[[list[Tensor], list[Tensor]], object] = torch._foreach_add_
@@ -258,6 +260,19 @@ def is_compiled(target: object) -> bool:
         found.get("_compiled_call_impl") is not None
         or "_torchdynamo_orig_callable" in found
         or "_orig_mod" in found.get("_modules", ())
+    )
+
+
+def backward_to(leaves: Sequence[Tensor], output: Tensor, keeps_graph: bool) -> None:
+    """As `output.sum().backward(inputs=leaves)`, without the work in Python for each leaf."""
+    torch.autograd.graph._engine_run_backward(
+        (output,),
+        (torch.ones_like(output),),
+        keeps_graph,
+        False,
+        tuple(leaves),
+        allow_unreachable=True,
+        accumulate_grad=True,
     )
 
 

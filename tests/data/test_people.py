@@ -49,16 +49,16 @@ def test_at_most_k_rows_are_taken_and_all_get_their_turn():
     rows, batches = ratings(), []
 
     def loss_fn(model, batch):
-        batches.append(batch[2].view(-1, min(2, len(batch[2]))).tolist())
+        batches.append(batch[2])
         return rating_loss(model, batch)
 
     trainer = full_batch_trainer(Recommender(), loss_fn, hushgrad.PerPerson(rows, OWNERS, max_rows=2), seed=0)
     for _ in range(12):
         trainer.step()
     owner_of = {float(row[2]): owner for row, owner in zip(rows, OWNERS, strict=True)}
-    taken = [person for batch in batches if len(batch) == 5 for person in batch][-60:]
-    assert len(taken) == 60 and all(owner_of[first] == owner_of[second] for first, second in taken)
-    assert {rating for person in taken for rating in person} == owner_of.keys()
+    taken = [person for batch in batches if batch.dim() == 2 for person in batch.tolist()]
+    assert len(taken) == 36 and all(owner_of[first] == owner_of[second] for first, second in taken)
+    assert {rating for batch in batches for rating in batch.flatten().tolist()} == owner_of.keys()
 
 
 def test_a_seeded_run_is_the_same_in_micro_batches_and_one_at_a_time():

@@ -11,13 +11,10 @@ from support.oracle import (
     assert_close,
     clipped_sum,
     example_gradients,
-    full_batch_trainer,
     private_sum,
     splitting_bound,
 )
 from torch import nn
-
-from hushgrad import HushgradError
 
 
 class Centring(list):
@@ -41,6 +38,7 @@ def test_a_dataset_cannot_mix_the_rows_of_a_batch(dataset, alone):
     assert_close(private_sum(model, wavy_loss, dataset(items), bound), clipped_sum(gradients, bound))
 
 
+@pytest.mark.filterwarnings("ignore:Training uses each")
 def test_a_collate_fn_that_pads_in_place_leaves_the_dataset_alone():
     def collate(items):
         longest = max(len(item["ids"]) for item in items)
@@ -54,11 +52,6 @@ def test_a_collate_fn_that_pads_in_place_leaves_the_dataset_alone():
     found = private_sum(model, wavy_loss, items, bound, collate_fn=collate, method="loop")
     assert_close(found, clipped_sum(gradients, bound))
     assert items == before
-
-
-def test_items_of_several_sizes_need_a_collate_fn():
-    with pytest.raises(HushgradError, match="give a collate_fn that pads"):
-        full_batch_trainer(nn.EmbeddingBag(9, 2), wavy_loss, [torch.arange(2), torch.arange(3)]).step()
 
 
 Named = collections.namedtuple("Named", "x")

@@ -16,7 +16,7 @@ from support.oracle import (
     released_sum,
     splitting_bound,
 )
-from support.paths import paths
+from support.paths import pass_sizes, paths
 
 
 def check(case, model, **options):
@@ -36,7 +36,7 @@ def test_ghost_clipping_throughout_equals_the_loop(name):
 
 @pytest.mark.parametrize("name", ROUTED)
 def test_trained_experts_are_exact(name):
-    check(ROUTED[name], ROUTED[name].build(), falls_back="experts")
+    check(ROUTED[name], ROUTED[name].build())
 
 
 @pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable`")
@@ -46,9 +46,7 @@ def test_activation_checkpointing(name, reentrant):
     model = FAST[name].build()
     reference = copy.deepcopy(model)
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
-    # The reentrant kind hands T5's position bias from block to block outside autograd.
-    falls_back = "relative_attention_bias" if (name, reentrant) == ("t5", True) else None
-    check(FAST[name], model, reference=reference, falls_back=falls_back)
+    check(FAST[name], model, reference=reference)
 
 
 @pytest.mark.parametrize("name", ["gpt2", "bert", "t5", "vit"])
@@ -77,13 +75,11 @@ def test_bf16(name, precision):
 
 
 @pytest.mark.parametrize("name", ["gpt2", "t5"])
-def test_new_lengths_are_not_probed_again(name):
-    case = FAST[name]
-    items = case.items(lengths=range(2, 26))
-    options = {"collate_fn": case.collate_fn, "micro_batch_size": 4}
-    trainer = full_batch_trainer(case.build(), case.loss_fn, items, **options)
-    trainer.step()
-    assert (paths(trainer).probes, paths(trainer).looped) == (1, 0)
+def test_many_lengths_share_a_few_passes(name, monkeypatch):
+    case, sizes = FAST[name], pass_sizes(monkeypatch)
+    options = {"collate_fn": case.collate_fn, "tolerance": case.tolerance}
+    assert_step_is_exact(case.build(), case.loss_fn, case.items(lengths=range(2, 26)), **options)
+    assert len(sizes) <= 3
 
 
 def test_more_padding_changes_nothing():

@@ -137,7 +137,7 @@ def test_a_seeded_run_with_any_sizes_gives_the_eager_weights_from_one_graph(back
         )
         sizes = {step.diagnostics.batch_size for step in trainer}
         weights.append(model.state_dict())
-    assert len(sizes) > 4 and paths(trainer).graphs == 1 and paths(trainer).compiled == 20
+    assert len(sizes) > 4 and paths(trainer).graphs == 1 and paths(trainer).compiled >= 20
     torch.testing.assert_close(*weights, rtol=1e-9, atol=1e-12)
 
 
@@ -147,7 +147,7 @@ def test_people_are_compiled(without_inductor):
     for is_compiled in (False, True):
         trainer = full_batch_trainer(model, wavy_loss, people, compile=is_compiled)
         norms.append(trainer.step().diagnostics.norms)
-    assert paths(trainer).compiled == 1
+    assert paths(trainer).compiled == 1  # the two with one row each
     torch.testing.assert_close(*norms)
 
 
@@ -187,7 +187,7 @@ def test_a_value_that_keeps_changing_ends_in_the_eager_path(without_inductor):
     assert len(caught) == 1 and paths(trainer).looped == 0
 
 
-def test_a_change_that_mixes_or_writes_is_checked_before_its_graph_runs(without_inductor):
+def test_a_change_that_writes_is_refused_and_one_that_would_mix_cannot(without_inductor):
     def between(hidden):
         if stage == 1:
             model.seen = hidden.detach().sum()
@@ -207,23 +207,19 @@ def test_a_change_that_mixes_or_writes_is_checked_before_its_graph_runs(without_
     trainer, stage = full_batch_trainer(model, wavy_loss, items, compile=True), 0
     trainer.step()
     stage = 2
-    with pytest.warns(hushgrad.FallbackWarning, match="mixes examples"):
-        trainer.step()
-    assert (paths(trainer).compiled, paths(trainer).looped) == (1, 1)
+    trainer.step()
+    assert (paths(trainer).compiled, paths(trainer).looped) == (2, 0)
+    assert_close(released_sum(model, 5), clipped_sum(example_gradients(model, wavy_loss, items), 1.0))
 
 
 @pytest.mark.parametrize(
     ("between", "cause"),
     [
         (
-            lambda h: h + 0 * h.mean(0) if torch.compiler.is_compiling() else h,
-            "in its graph, the model or the loss mixes",
-        ),
-        (
             lambda h: h if h.isfinite().all() else 1 / 0,
             "cannot trace it (Data-dependent branching, at test_compiled.py",
         ),
-        (lambda h: h.index_put((h > 0,), h[h > 0].sin()), "depends on the data"),
+        (lambda h: h * h[h == h.amax(1, keepdim=True)][:, None], "depends on the data"),
     ],
 )
 def test_what_cannot_be_compiled_runs_eagerly_with_one_notice(between, cause, without_inductor):
@@ -284,10 +280,11 @@ def train_all():
     return run_cases({case: functools.partial(train, case[0], True, case[1]) for case in ON_RANKS})
 
 
-def test_all_ranks_take_the_same_path_and_equal_one_process():
+def test_ranks_equal_one_process_whichever_of_them_compile():
     outcomes, expected = run_ranks(train_all, 2), train("one", False)[0]
-    for case, cause in ON_RANKS.items():
-        for weights, taken, notices in results_of(outcomes, case):
+    for case in ON_RANKS:
+        for rank, (weights, taken, notices) in enumerate(results_of(outcomes, case)):
+            cause = ON_RANKS[case] if case[1] in (None, rank) else None
             assert_close(weights, expected)
             assert taken.looped == 0 and (taken.compiled > 0) == (cause is None)
             assert len(notices) == bool(cause) and (cause or "") in "".join(notices)

@@ -75,8 +75,8 @@ def undeclared_update(table: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
 
 UPDATES = {
     "in place": lambda table, rows: table.index_fill_(0, rows, 1.0),
-    "through a view": lambda table, rows: table[1:].mul_(2),
-    "out": lambda table, rows: torch.add(table, 1, out=table),
+    "through a view": lambda table, rows: table[1:].add_(rows.sum()),
+    "out": lambda table, rows: torch.add(table, rows.sum(), out=table),
     "by assignment": None,
     "by an operator that does not declare it": undeclared_update,
 }
@@ -96,11 +96,11 @@ def test_a_write_in_the_backward_pass_is_refused(update, front):
             if UPDATES[update]:
                 UPDATES[update](ctx.table, ctx.rows.flatten())
             else:
-                model.table.data = ctx.table + 1
+                model.table.data = ctx.table + ctx.rows.sum()
             return None, None
 
     model = Net(lambda m, x: m.a(Fused.apply(x, m.table)), table=(7, 3), a=nn.Linear(3, 3)).double()
-    assert_refused("backward pass writes to parameter 'table'", front, model, ids(2))
+    assert_refused("writes to parameter 'table'", front, model, ids(2))
 
 
 @every_front
@@ -168,7 +168,6 @@ def test_a_teacher_that_is_unfrozen_later_is_noticed():
     trainer = full_batch_trainer(nn.Linear(3, 3).double(), lambda m, x: (m(x) * teacher(x)).sum(1), floats(3))
     trainer.step()
     teacher.requires_grad_()
-    trainer.step()
     with pytest.raises(HushgradError, match="no parameter of the model"):
         trainer.step()
     assert teacher.weight.grad is None
@@ -200,10 +199,8 @@ def test_a_loss_without_meaning_for_one_example_is_refused_and_the_remedy_works(
     assert_step_is_exact(model, by_group, floats(4, 3), method="loop")
 
 
-def test_the_warning_says_when_the_fallback_trains_on_another_loss():
+def test_a_warning_says_when_it_trains_on_another_loss():
     def loss_fn(model, x):
         return contrastive(model, x) + wavy_loss(model, x)
 
-    assert_step_is_exact(
-        nn.Linear(3, 3).double(), loss_fn, floats(3), falls_back="instead of the loss as written"
-    )
+    assert_step_is_exact(nn.Linear(3, 3).double(), loss_fn, floats(3), mixes=True)

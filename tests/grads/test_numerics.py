@@ -42,7 +42,7 @@ def test_one_example_that_is_not_finite_leaves_the_other_31_to_train(method, pos
     diagnostics = trainer.step().diagnostics
     assert_close(released_sum(model, 32), clipped_sum(gradients, trainer.max_norm))
     assert diagnostics.dropped == 1 and diagnostics.norms[position].isnan() and diagnostics.loss > 0
-    assert paths(trainer).looped == (method == "loop")
+    assert (paths(trainer).looped > 0) == (method == "loop")
 
 
 @pytest.mark.parametrize(

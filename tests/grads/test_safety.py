@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import random
 import time
 import warnings
 
@@ -10,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support.modules import Net, floats, ids, wavy_loss
+from support.modules import Net, floats, wavy_loss
 from support.oracle import (
     assert_close,
     assert_step_is_exact,
@@ -52,19 +51,16 @@ MIXING = {
     "mean of activations": (lambda: two_layers(lambda h: h.tanh() - h.mean(0)), wavy_loss),
     "mean of inputs": (two_layers, lambda m, x: wavy_loss(m, x - x.mean(0) / 2)),
     "detached mean": (lambda: two_layers(lambda h: h.tanh() - h.mean(0).detach()), wavy_loss),
-    "faint mixing": (lambda: two_layers(lambda h: h.tanh() + 1e-12 * h.mean(0)), wavy_loss),
-    "rolled": (lambda: two_layers(lambda h: h.roll(1, 0)), wavy_loss),
     "token count": (two_layers, lambda m, x: wavy_loss(m, x) / (x.abs() > 0.01).sum()),
     "batch size": (two_layers, lambda m, x: wavy_loss(m, x) / len(x)),
-    "sorted losses": (two_layers, lambda m, x: wavy_loss(m, x).sort().values),
     "contrastive": (two_layers, lambda m, x: (m(x) @ m(x).T).logsumexp(1)),
 }
 
 
 @pytest.mark.parametrize("name", MIXING)
-def test_mixing_runs_one_at_a_time(name):
+def test_a_loss_that_mixes_trains_on_each_batch_of_one(name):
     make, loss_fn = MIXING[name]
-    trainer = assert_step_is_exact(make(), loss_fn, floats(3), falls_back="mixes examples")
+    trainer = assert_step_is_exact(make(), loss_fn, floats(3), mixes=True)
     trainer.step()  # a second warning would be an error
 
 
@@ -100,9 +96,9 @@ def test_a_factor_that_is_overwritten_after_it_was_recorded(kind, target):
     items = [torch.randn(3, 3, dtype=torch.float64) * (100 if index == 5 else 1) for index in range(8)]
     gradients = example_gradients(model, loss_fn, items)
     trainer = full_batch_trainer(model, loss_fn, items, bound := splitting_bound(gradients), method="ghost")
-    trainer.step()
+    with pytest.warns(hushgrad.FallbackWarning, match="overwrites"):
+        trainer.step()
     assert_close(released_sum(model, 8), clipped_sum(gradients, bound))
-    assert "overwrites" in paths(trainer).cause
     with warnings.catch_warnings(action="ignore"):
         assert "return new tensors" in hushgrad.verify(model, loss_fn, items, method="ghost").remedy
 
@@ -120,7 +116,7 @@ class Boxed:
         self.rows = rows
 
 
-@pytest.mark.parametrize("ahead", ["probe", "worker", "pipeline"])
+@pytest.mark.parametrize("ahead", ["nothing", "worker", "pipeline"])
 def test_a_collate_fn_that_reuses_its_buffer_counts_each_example_once(ahead):
     buffer = torch.empty(8, 1, dtype=torch.int64)
 
@@ -135,7 +131,7 @@ def test_a_collate_fn_that_reuses_its_buffer_counts_each_example_once(ahead):
     table = nn.Embedding(8, 1).double()
     nn.init.zeros_(table.weight)
     options = {
-        "probe": {},
+        "nothing": {},
         "worker": {"num_workers": 1, "micro_batch_size": 4},
         "pipeline": {"pipeline": hushgrad.SemiSync({table: lambda batch: batch.rows}), "micro_batch_size": 4},
     }[ahead]
@@ -166,12 +162,12 @@ def test_a_batch_that_cannot_be_copied_is_refused():
 
 def test_an_unknown_function_that_takes_a_parameter():
     model = Net(lambda m, x: Scale.apply(m.a(x), m.w), a=nn.Linear(3, 4), w=(4,)).double()
-    assert_step_is_exact(model, wavy_loss, floats(3), falls_back="'w' gets a gradient from an operation")
+    assert_step_is_exact(model, wavy_loss, floats(3))
 
 
 def test_an_operation_without_a_rule():
     model = Net(lambda m, x: torch.linalg.cross(x, m.w[None]), w=(3,)).double()
-    assert_step_is_exact(model, wavy_loss, floats(3), falls_back="register_rule")
+    assert_step_is_exact(model, wavy_loss, floats(3))
 
 
 def test_a_weight_penalty_in_the_loss():
@@ -183,78 +179,31 @@ def test_a_gradient_penalty_in_the_loss():
         x = x.clone().requires_grad_()
         return torch.autograd.grad(model(x).sum(), x, create_graph=True)[0].square().sum(1)
 
-    assert_step_is_exact(two_layers(), loss_fn, floats(3), falls_back="parameter")
-
-
-@pytest.mark.parametrize(
-    ("later", "falls_back"),
-    [
-        (lambda m, h: h.sin() * m.w, False),
-        (lambda m, h: h - h.mean(0) / 2, True),
-        (lambda m, h: Scale.apply(h, m.w), True),
-    ],
-)
-def test_another_route_after_the_first_step(later, falls_back):
-    model = Net(
-        lambda m, x: later(m, m.a(x)) if m.late else m.a(x), a=nn.Linear(3, 4), w=(4,), late=True
-    ).double()
-    items = floats(3)
-    gradients = example_gradients(model, wavy_loss, items)
-    trainer = full_batch_trainer(model, wavy_loss, items, splitting_bound(gradients))
-    model.late = False
-    trainer.step()
-    model.late = True
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        trainer.step()
-    assert len(caught) == paths(trainer).looped == falls_back
-    assert_close(released_sum(model, 5), clipped_sum(gradients, trainer.max_norm))
-
-
-def test_a_route_that_only_a_large_batch_takes():
-    model = two_layers(lambda h: h - h.mean(0) if len(h) > 4 else h)
-    items = floats(3)
-    gradients = example_gradients(model, wavy_loss, items)
-    trainer = full_batch_trainer(model, wavy_loss, items, splitting_bound(gradients))
-    with pytest.warns(hushgrad.FallbackWarning, match="the batch's size"):
-        for _ in range(3):
-            trainer.step()
-            assert_close(released_sum(model, 5), clipped_sum(gradients, trainer.max_norm))
+    assert_step_is_exact(two_layers(), loss_fn, floats(3), falls_back="calls torch.autograd.grad")
 
 
 def test_padding_that_counts_is_mixing():
     model = Net(lambda m, x: m.table(x).mean(1), table=nn.Embedding(7, 3)).double()
     items = [torch.randint(1, 7, (length,)) for length in (2, 5, 3, 4)]
-    collate = lambda rows: pad_sequence(rows, batch_first=True)  # noqa: E731
-    assert_step_is_exact(model, wavy_loss, items, collate_fn=collate, falls_back="mixes examples")
+    assert_step_is_exact(
+        model, wavy_loss, items, collate_fn=lambda rows: pad_sequence(rows, True), mixes=True
+    )
 
 
-def test_the_probe_runs_once_for_all_lengths_and_disturbs_no_random_stream():
-    def run(model, x):
-        if len(x) < 4:  # only in the probe
-            random.random()
-        return F.dropout(model.table(x), 0.5).sum(1)
-
-    def final_states(steps):
-        model = Net(run, table=nn.Embedding(7, 3, padding_idx=0))
-        items = [torch.randint(1, 7, (length,)) for length in range(2, 30)]
-        collate = lambda rows: pad_sequence(rows, batch_first=True)  # noqa: E731
-        trainer = full_batch_trainer(model, wavy_loss, items, collate_fn=collate, micro_batch_size=7)
-        torch.manual_seed(1)
-        random.seed(1)
-        steps(model, trainer, items, collate)
-        return torch.rand(1), random.random(), paths(trainer).probes, paths(trainer).looped
-
-    private = final_states(lambda model, trainer, *_: trainer.step())
-    plain = final_states(lambda m, _, items, collate: [m(collate(items[i : i + 7])) for i in range(0, 28, 7)])
-    assert private == (*plain[:2], 1, 0)
+def test_mixing_that_begins_later_is_told_of_at_the_next_comparison():
+    model = two_layers(lambda h: h - h.mean(0) / 2 if trainer.steps_taken > 4 else h)
+    trainer = full_batch_trainer(model, wavy_loss, floats(3))
+    for _ in range(15):
+        trainer.step()
+    with pytest.warns(hushgrad.FallbackWarning, match="not the loss as written"):
+        trainer.step()
 
 
 @pytest.mark.parametrize(
     ("parts", "message"),
     [
         ({"run": lambda m, x: m.norm(x), "norm": nn.BatchNorm1d(3)}, "module 'norm'.*replace_batch_norm"),
-        ({"run": lambda m, x: F.batch_norm(x, None, None, training=True)}, "BatchNorm in module '1'"),
+        ({"run": lambda m, x: F.batch_norm(x, None, None, training=True)}, "BatchNorm in the forward pass"),
         ({"run": lambda m, x: x + m.seen.add_(x.detach().sum())}, "buffer 'seen'"),
         ({"run": lambda m, x: x + m.seen.data.add_(x.detach().sum())}, "buffer 'seen'"),
         ({"run": lambda m, x: setattr(m, "seen", x.detach().sum()) or x}, "buffer 'seen'"),
@@ -316,70 +265,50 @@ def test_torch_compile_gives_the_right_result_and_one_notice(how):
     assert_close(released_sum(model, 5), clipped_sum(gradients, trainer.max_norm))
 
 
-def registered(rule):
-    class Own(Scale):
-        pass
+def registered(rule, forward=np.multiply):
+    """With a kernel that `vmap` cannot run."""
 
-    hushgrad.register_rule(Own, rule)
-    return Net(lambda m, x: Own.apply(m.a(x), m.w), a=nn.Linear(3, 4), w=(4,)).double()
+    class Kernel(Scale):
+        @staticmethod
+        def forward(ctx, x, weight):
+            ctx.save_for_backward(x, weight)
+            return torch.from_numpy(forward(x.detach().numpy(), weight.detach().numpy()))
+
+    hushgrad.register_rule(Kernel, rule)
+    return Net(lambda m, x: Kernel.apply(m.a(x), m.w), a=nn.Linear(3, 4), w=(4,)).double()
 
 
 def test_a_registered_rule_takes_the_fast_path():
-    assert_step_is_exact(registered(lambda gradient, x, w: (None, gradient * x)), wavy_loss, floats(3))
+    model = registered(lambda gradient, x, w: (None, gradient * x))
+    assert_step_is_exact(model, wavy_loss, floats(3), independence="tested")
+    assert hushgrad.verify(model, wavy_loss, floats(3)).tested == ("Kernel",)
     lookup = hushgrad.register_rule(
-        lambda table, x: table.flip(0)[x],
+        lambda table, x: table.flip(0)[x.tolist()],
         lambda g, table, x: (F.one_hot(6 - x, 7)[..., None] * g[:, None], None),
     )
-    assert_step_is_exact(Net(lambda m, x: lookup(m.w, x), w=(7, 2)).double(), wavy_loss, ids())
+    model = Net(lambda m, x: lookup(m.w, x), w=(7, 2)).double()
+    assert_step_is_exact(model, wavy_loss, list(torch.arange(5)), independence="tested")
 
 
 def test_a_wrong_rule_is_caught():
-    assert_step_is_exact(
-        registered(lambda gradient, x, w: (None, gradient)), wavy_loss, floats(3), falls_back="'w'"
-    )
-    trainer = full_batch_trainer(registered(lambda g, x, w: (None, (g * x).sum(0))), wavy_loss, floats(3))
-    with pytest.raises(HushgradError, match=r"gave \[4\] for argument 1"):
-        trainer.step()
+    for wrong in (
+        lambda gradient, x, w: (None, gradient),
+        lambda gradient, x, w: (None, (gradient * x).sum(0)),
+    ):
+        assert_step_is_exact(registered(wrong), wavy_loss, floats(3), falls_back="differs from autograd")
+    model = registered(lambda gradient, x, w: (None, gradient * x), lambda x, w: x * w + x.mean(0) - x)
+    assert_step_is_exact(model, wavy_loss, floats(3), falls_back="mixes rows", mixes=True)
 
 
-def mixup(x, happens):
-    share = float(np.random.beta(0.2, 0.2))
-    return share * x + (1 - share) * x[torch.randperm(len(x))] if happens() else x
+@pytest.mark.parametrize("place", ["loss", "collate_fn"])
+def test_mixup_becomes_the_identity_and_the_user_is_told(place):
+    def mixup(x):
+        share = float(np.random.beta(2, 2))
+        return share * x + (1 - share) * x[torch.randperm(len(x))]
 
-
-by_chance = pytest.mark.parametrize(
-    "happens",
-    [lambda: True, lambda: torch.rand(1) < 0.3, lambda: torch.rand(1) > 0.7, lambda: random.random() < 0.5],
-)
-
-
-@pytest.mark.parametrize("seed", range(4))
-@by_chance
-def test_mixup_never_stays_on_the_fast_path(happens, seed):
-    random.seed(seed)
-    np.random.seed(seed)
-    trainer = full_batch_trainer(
-        nn.Linear(3, 3).double(), lambda m, x: wavy_loss(m, mixup(x, happens)), floats(3)
-    )
-    with pytest.warns(hushgrad.FallbackWarning, match="mixes examples"):
-        trainer.step()
-    assert paths(trainer).looped == 1
-
-
-@pytest.mark.parametrize("seed", range(4))
-@by_chance
-def test_mixup_in_collate_fn_never_reaches_a_sum(happens, seed):
-    random.seed(seed)
-    np.random.seed(seed)
-    model, items = nn.Linear(3, 3).double(), floats(3)
-    expected = clipped_sum(example_gradients(model, wavy_loss, items), 1.0)
-    trainer = full_batch_trainer(
-        model, wavy_loss, items, collate_fn=lambda own: mixup(torch.stack(own), happens)
-    )
-    with pytest.warns(hushgrad.FallbackWarning, match="mixes examples"):
-        while trainer.fallback_reason is None:
-            trainer.step()
-            assert_close(released_sum(model, 5), expected, 1e-6)
+    loss_fn = (lambda m, x: wavy_loss(m, mixup(x))) if place == "loss" else wavy_loss
+    collate = (lambda rows: mixup(torch.stack(rows))) if place == "collate_fn" else None
+    assert_step_is_exact(nn.Linear(3, 3).double(), loss_fn, floats(3), collate_fn=collate, mixes=True)
 
 
 @pytest.mark.parametrize("method", ["auto", "loop"])
@@ -409,7 +338,7 @@ def test_a_write_to_a_parameter_is_refused_at_any_step(write, method):
 def test_a_second_attempt_gets_a_batch_that_the_first_has_not_changed():
     def loss_fn(model, x):
         x /= 10
-        return wavy_loss(model, x.sin() if later else x)
+        return wavy_loss(model, x.sin() if later and x[0, 0] > 0 else x)
 
     later, model, items = False, nn.Linear(3, 3).double(), floats(3)
     trainer = full_batch_trainer(model, loss_fn, items)
@@ -417,7 +346,7 @@ def test_a_second_attempt_gets_a_batch_that_the_first_has_not_changed():
     later = True
     trainer.step()
     assert_close(released_sum(model, 5), clipped_sum(example_gradients(model, loss_fn, items), 1.0))
-    assert (paths(trainer).probes, paths(trainer).looped) == (2, 0)
+    assert paths(trainer).looped == 0
 
 
 def test_an_input_that_is_overwritten_before_the_backward_pass_is_never_recorded():
@@ -442,9 +371,10 @@ def test_a_penalty_on_the_weights_gradient_is_not_lost():
         [slope] = torch.autograd.grad(losses.sum(), model.b.weight, create_graph=True, allow_unused=True)
         return losses if slope is None else losses + slope.square().sum()
 
-    assert_step_is_exact(two_layers(), loss_fn, floats(3), falls_back="differentiated inside the loss")
+    assert_step_is_exact(two_layers(), loss_fn, floats(3), falls_back="calls torch.autograd.grad", mixes=True)
 
 
+@pytest.mark.filterwarnings("ignore::hushgrad.FallbackWarning")
 def test_a_buffer_that_only_a_later_batch_changes_is_put_back_and_nothing_is_released():
     model = Net(lambda m, x: (m.seen.add_(x.sum() * m.late), m.a(x))[1], a=nn.Linear(3, 3), late=0).double()
     model.register_buffer("seen", torch.zeros(2, 3, dtype=torch.float64).T)

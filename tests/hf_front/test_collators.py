@@ -1,11 +1,12 @@
-"""The collators of transformers pass the check of each row against its item alone."""
+"""The collators of transformers: their padding is learnt, and the Opacus front finds no fault in their rows."""
 
 import pytest
 import torch
 import transformers
 from hf_front import tiny
 
-from hushgrad._data import Reader
+from hushgrad._data import MicroBatchLoader, Reader, RowCheck
+from hushgrad._layout import Layout
 
 LABELS = {
     "class": lambda rng, ids: rng.randrange(2),
@@ -31,11 +32,11 @@ def test_no_fault_is_found(kind, labels, options, side):
     torch.manual_seed(0)
     options = {name: own() if callable(own) else own for name, own in options.items()}
     collator = getattr(transformers, f"DataCollator{kind}")(tiny.tokenizer(padding_side=side), **options)
-    reader, is_masked = Reader(None, collator), getattr(collator, "mlm", False)
+    check, is_masked = RowCheck(), getattr(collator, "mlm", False)
     for seed, count in enumerate([2, 7, 3, 2, 8, 4]):
         items = tiny.rows(LABELS[labels], count, seed)
         items = [{key: own for key, own in item.items() if key != "note"} for item in items]
-        batch, _, fault, _ = reader.checked(items)
+        batch, _, fault, _ = check(collator, items)
         assert fault is None and type(batch) is type(collator(items))
         if is_masked:
             restored = torch.where(batch["labels"] < 0, batch["input_ids"], batch["labels"])
@@ -43,3 +44,23 @@ def test_no_fault_is_found(kind, labels, options, side):
                 row[mask > 0].tolist() for row, mask in zip(restored, batch["attention_mask"], strict=True)
             ]
             assert rows == [item["input_ids"] for item in items]
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize(("kind", "labels", "options"), CASES)
+def test_the_padding_is_the_collators_own(kind, labels, options, side):
+    options = {name: value() if callable(value) else value for name, value in options.items()}
+    collator = getattr(transformers, f"DataCollator{kind}")(tiny.tokenizer(padding_side=side), **options)
+    items = [
+        {key: value for key, value in item.items() if key != "note"}
+        for item in tiny.rows(LABELS[labels], 12, 0)
+    ]
+    loader = MicroBatchLoader(Reader(items, collator), Layout(torch.nn.Linear(1, 1)), 8, None, 0)
+    buckets = loader.all_items().buckets
+    assert len(buckets) == 1
+    for row, index in enumerate((bucket := buckets[0]).padded.indices):
+        batch, length = bucket.padded.alone(row, torch.device("cpu")), len(items[index]["input_ids"])
+        mask = batch["attention_mask"][0].tolist()
+        assert mask == sorted([1] * length + [0] * (len(mask) - length), reverse=side == "right")
+        if labels in ("tags", None):
+            assert (batch["labels"][batch["attention_mask"] == 0] == -100).all()

@@ -1,5 +1,6 @@
 """Two processes under torchrun against one. This file is also the program that they run."""
 
+import gc
 import subprocess
 import sys
 from pathlib import Path
@@ -39,6 +40,8 @@ def on_each_rank(folder):
         trainer.save_model()
         outcomes[lora] = outcome(trainer)
     torch.save(outcomes, folder / f"{trainer.args.process_index}.pt")
+    del trainer
+    gc.collect()  # gloo's threads end only with the last reference to their group, and must not outlive Python
     torch.distributed.destroy_process_group()
 
 

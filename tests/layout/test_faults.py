@@ -190,25 +190,42 @@ def offloaded_gradient():
 def gather_left_in_the_queue():
     """Rank 0 only queues a gather, as NCCL does, and comes to the vote. Rank 1 has raised before its own."""
 
-    def loss_fn(model, tokens):
+    def collate(items):
+        tokens = torch.stack(items).to(own_device())
         if trainer.steps_taken and dist.get_rank():
             raise ValueError("a bad row")
         if trainer.steps_taken:
             dist.all_gather(list(parts := tokens.new_zeros(2, 1)), parts[0].clone(), group, async_op=True)
             trainer._step.layout.ranks.raise_if_peer_failed()
-        return tiny_loss(model, tokens)
+        return tokens
 
     group = dist.new_group()
     model = nn.parallel.DistributedDataParallel(TinyModel().to(own_device()), process_group=group)
-    trainer = tiny_trainer(model, loss_fn=loss_fn)
+    trainer = tiny_trainer(model, collate_fn=collate, batch_size=12)
     trainer.step()
     with pytest.raises(Exception, match="a bad row") as caught:
         trainer.step()
     return caught.exconly(), error_of(trainer.step), trainer.steps_taken
 
 
+def gathered_negatives(case):
+    layout, gather = case
+
+    def loss_fn(model, tokens):
+        losses = tiny_loss(model, tokens)
+        getattr(dist, gather)(total := losses.detach().sum(), **({"src": 0} if gather == "broadcast" else {}))
+        return losses / total
+
+    trainer = tiny_trainer(spread(TinyModel(), layout), loss_fn=loss_fn)
+    return error_of(trainer.step), trainer.steps_taken
+
+
+COLLECTIVES = [("ddp", "all_reduce"), ("ddp", "broadcast"), ("fsdp", "all_reduce")]
+
+
 def run_all(folder):
     calls = [
+        *itertools.product([gathered_negatives], COLLECTIVES),
         *itertools.product([disagreement], DISAGREEMENTS),
         *itertools.product([one_rank_raises], ["ddp", "fsdp"]),
         *itertools.product([unsupported], ["tensor-parallel", "FSDP1"]),
@@ -313,6 +330,12 @@ def test_votes_have_the_users_time_out(on_ranks):
 
 def test_an_offloaded_shard_gets_its_gradient_on_the_cpu(on_ranks):
     assert all(own.is_cpu and own.tolist() == [[1] * 3] * 2 for own in on_ranks("offloaded_gradient"))
+
+
+@pytest.mark.parametrize("case", COLLECTIVES, ids=str)
+def test_a_loss_that_exchanges_values_among_ranks_is_refused(on_ranks, case):
+    for error, steps in on_ranks("gathered_negatives", case):
+        assert "exchanges values with other processes" in error and steps == 0
 
 
 def test_no_step_is_tried_again_over_an_unpaired_gather(on_ranks):

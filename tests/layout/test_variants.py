@@ -108,12 +108,12 @@ def frozen_input():
     return found, clipped_sum(gradients, bound)
 
 
-def one_rank_mixes(layout):
+def one_rank_logs(layout):
     def loss_fn(model, tokens):
         losses = tiny_loss(model, tokens)
-        return losses / len(losses) if dist.get_rank() == 1 else losses
+        return losses + 0 * losses.sum().item() if dist.get_rank() == 1 else losses
 
-    trainer = tiny_trainer(model := spread(TinyModel(), layout), loss_fn=loss_fn)
+    trainer = tiny_trainer(model := spread(TinyModel(), layout), loss_fn=loss_fn, batch_size=12)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         trainer.fit(progress=False)
@@ -196,7 +196,7 @@ def moved(first, second, folder):
 def run_all(folder):
     calls = [
         *((checkpointed, *case) for case in RECOMPUTING),
-        *itertools.product([frozen, one_rank_mixes, unequal_inputs, unseeded_noise], LAYOUTS),
+        *itertools.product([frozen, one_rank_logs, unequal_inputs, unseeded_noise], LAYOUTS),
         *itertools.product([in_bf16], ["auto", "loop"]),
         *itertools.product([architecture], ARCHITECTURES),
         (frozen_input,),
@@ -247,10 +247,12 @@ def test_stock_models_under_fsdp(on_ranks, name):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_if_one_rank_must_fall_back_all_do(on_ranks, layout):
-    for weights, notices in on_ranks("one_rank_mixes", layout):
-        assert_close(weights, expected())
-        assert len(notices) == 1 and "mixes examples" in notices[0]
+def test_if_one_rank_must_fall_back_those_that_share_its_collectives_do(on_ranks, layout):
+    for rank, (weights, notices) in enumerate(on_ranks("one_rank_logs", layout)):
+        assert_close(weights, serial_run(TinyModel(), "fixed", "sgd", [range(12)] * 5, 12)[0])
+        assert len(notices) == (rank == 1 or layout != "ddp") and all(
+            "leaves for Python" in text for text in notices
+        )
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -77,6 +77,7 @@ def test_a_run_goes_on_from_the_other_librarys_checkpoint(name, fixed, libraries
     torch.testing.assert_close(*runs, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.filterwarnings("ignore:Training uses each")
 @pytest.mark.parametrize("name", ["lstm", "attention"])
 @pytest.mark.parametrize("saves_torchs_layers", [True, False])
 def test_the_trainers_checkpoints_are_those_of_torchs_layers(name, saves_torchs_layers, tmp_path):

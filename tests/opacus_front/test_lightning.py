@@ -135,7 +135,7 @@ def test_fit_gives_the_weights_of_a_plain_loop(how):
     trainer = fit(model := Classifier(how), val_check_interval=2)
     torch.testing.assert_close(weights(model), plain_loop())
     assert model.engine.accountant.history == [(1.0, 1 / 3, 6)] and trainer.callback_metrics["steps"] == 6
-    assert paths(trainer.optimizers[0])[1:4] == (0, None, "proved")
+    assert paths(trainer.optimizers[0])[:3] == (0, None, "proved")
     assert trainer.test(model, data(), verbose=False)[0]["held out"] > 0
 
 

@@ -115,7 +115,7 @@ def test_loading_and_the_table_update_run_beside_the_dense_work(private):
     met = []
     model.dense.register_forward_hook(lambda *_: met.append(loaded.wait(20) and updated.wait(20)))
     step()
-    assert met == [True]
+    assert met and all(met)
 
 
 def test_random_loading_does_not_race_with_dropout():
@@ -182,20 +182,22 @@ def test_a_step_that_was_cut_short_is_taken_again_on_its_own_sample(interruption
     model, seen, failing = Recommender(), [], []
 
     def loss_fn(model, batch):
-        seen.append(batch[2].tolist())
+        seen.append(batch[2])
         if failing:
-            raise failing.pop()
+            raise interruption
         return model(batch)[0]
 
     trainer = private_trainer(
         model, loss_fn=loss_fn, pipeline=hushgrad.SemiSync(lookups_of(model)), batch_size=8
     )
-    trainer.step()
-    failing.append(interruption)
+    trainer.step(), trainer.step()
+    before = len(seen)
+    failing.append(True)
     with pytest.raises(interruption):
         trainer.step()
+    failing.clear()
     trainer.step()
-    assert seen[-1] == seen[-2] and trainer.steps_taken == 2
+    assert seen[-1].tolist() == seen[before].tolist() and trainer.steps_taken == 3
 
 
 def test_ctrl_c_while_waiting_for_the_worker_does_not_reuse_a_sample():

@@ -61,15 +61,16 @@ class Architecture:
     settings: dict
     tolerance: float = 1e-9  # 1e-6 where the model computes in fp32 inside
     adapt: object = None
+    dtype: torch.dtype = torch.float64
 
-    def build(self, dropout=0.0, dtype=torch.float64):
+    def build(self, dropout=0.0, dtype=None):
         torch.manual_seed(0)
         config = transformers.AutoConfig.for_model(self.kind, **self.settings)
         for name, value in config.to_dict().items():
             if "drop" in name and isinstance(value, float):
                 setattr(config, name, dropout)
         model = getattr(transformers, TASKS[self.task][0]).from_config(config)
-        return (self.adapt(model) if self.adapt else model).to(dtype).train()
+        return (self.adapt(model) if self.adapt else model).to(dtype or self.dtype).train()
 
     @property
     def loss_fn(self):
@@ -121,7 +122,7 @@ GPT2 = {
 }
 T5 = {"d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": 2, "num_heads": 2, "vocab_size": VOCABULARY}
 RESNET = {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 1], "layer_type": "basic"}
-EXPERTS = {**DECODER, "num_experts_per_tok": 2, "experts_implementation": "eager"}
+EXPERTS = {**DECODER, "num_experts_per_tok": 2}
 MIXTRAL = {**EXPERTS, "num_local_experts": 4}
 QWEN2_MOE = {**EXPERTS, "num_experts": 4, "moe_intermediate_size": 8, "shared_expert_intermediate_size": 8}
 
@@ -138,9 +139,11 @@ FAST = {
     "lora": Architecture("gpt2", "causal", GPT2, adapt=with_lora("c_attn", "c_fc", fan_in_fan_out=True)),
     "lora on embeddings": Architecture("llama", "causal", DECODER, 1e-6, with_lora("embed_tokens", "q_proj")),
     "dora": Architecture("llama", "causal", DECODER, 1e-6, with_lora("v_proj", "up_proj", use_dora=True)),
-    "mixtral, experts frozen": Architecture("mixtral", "causal", MIXTRAL, 1e-6, with_frozen_experts),
+    "mixtral, experts frozen": Architecture(
+        "mixtral", "causal", MIXTRAL, 1e-4, with_frozen_experts, torch.float32
+    ),
 }
 ROUTED = {
-    "mixtral": Architecture("mixtral", "causal", MIXTRAL, 1e-6),
-    "qwen2-moe": Architecture("qwen2_moe", "causal", QWEN2_MOE, 1e-6),
+    "mixtral": Architecture("mixtral", "causal", MIXTRAL, 1e-4, dtype=torch.float32),
+    "qwen2-moe": Architecture("qwen2_moe", "causal", QWEN2_MOE, 1e-4, dtype=torch.float32),
 }

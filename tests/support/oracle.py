@@ -1,6 +1,7 @@
 """The reference for every gradient test: a float64 loop over single examples, under plain autograd."""
 
 import copy
+import re
 import warnings
 
 import torch
@@ -21,6 +22,8 @@ def in_float64(value):
 def example_gradients(model, loss_fn, items, collate_fn=None):
     """For each item, a dict from the name of each trainable parameter to its gradient."""
     model = copy.deepcopy(model).to("cpu", torch.float64)
+    if getattr(getattr(model, "config", None), "num_experts_per_tok", None):
+        model.set_experts_implementation("eager")  # the grouped product has no float64
     trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
     gradients = []
     for item in items:
@@ -91,16 +94,22 @@ def assert_step_is_exact(
     *,
     tolerance=1e-9,
     falls_back=None,
+    mixes=False,
+    any_path=False,
     reference=None,
+    reference_loss=None,
     independence="proved",
     runs_eagerly=None,
     **options,
 ):
     """One noiseless step equals the loop. `falls_back` matches the warning; without it, the fast path ran.
 
+    `mixes` is whether the user is told that the loss on a batch differs; None for either.
     With `compile=True`, `runs_eagerly` matches the notice; without it, a graph ran.
     """
-    gradients = example_gradients(reference or model, loss_fn, items, options.get("collate_fn"))
+    gradients = example_gradients(
+        reference or model, reference_loss or loss_fn, items, options.get("collate_fn")
+    )
     bound = splitting_bound(gradients)
     trainer = full_batch_trainer(model, loss_fn, items, bound, **options)
     with warnings.catch_warnings(record=True) as caught:
@@ -108,16 +117,19 @@ def assert_step_is_exact(
         warnings.filterwarnings("always", "The step is not compiled")
         result = trainer.step()
     notices = [str(warning.message) for warning in caught if warning.category is hushgrad.FallbackWarning]
+    told = [notice for notice in notices if "not the loss as written" in notice]
+    notices = [notice for notice in notices if notice not in told]
+    assert any_path or mixes is None or len(told) == mixes, told
     eager = [str(warning.message) for warning in caught if "is not compiled" in str(warning.message)]
     assert len(eager) == bool(runs_eagerly) and (runs_eagerly or "") in "".join(eager), eager
     if options.get("compile") and not falls_back:
         assert (paths(trainer).compiled == 0) == bool(runs_eagerly)
     if falls_back:
-        assert len(notices) == 1 and falls_back in notices[0], notices
-    elif options.get("method") != "loop":
+        assert len(notices) == 1 and re.search(falls_back, notices[0]), notices
+    elif options.get("method") != "loop" and not any_path:
         assert trainer.fallback_reason is None, trainer.fallback_reason
         assert paths(trainer).looped == 0
-        assert paths(trainer).independence == independence, str(trainer.report())
+        assert paths(trainer).independence == independence
     assert_close(released_sum(model, len(items)), clipped_sum(gradients, bound), tolerance)
     expected_norms = torch.tensor([norm(gradient) for gradient in gradients], dtype=torch.float64)
     torch.testing.assert_close(

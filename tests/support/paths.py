@@ -2,13 +2,14 @@
 
 from typing import NamedTuple
 
+from hushgrad._training import Step
+
 
 class Paths(NamedTuple):
-    probes: int
-    looped: int  # micro-batches that ran one example at a time
-    cause: str | None  # of the latest of those, also before the user is told
+    looped: int  # passes of a single example, or in the Opacus front batches of them
+    cause: str | None  # of the latest of those
     independence: str
-    compiled: int  # micro-batches that ran as a graph
+    compiled: int  # passes that ran as a graph
     graphs: int
 
 
@@ -21,11 +22,21 @@ def engine_of(front):
 
 def paths(front):
     engine = engine_of(front)
-    compiled = (engine.compiled.passes, engine.compiled.graphs) if engine.compiled else (0, 0)
-    return Paths(
-        engine.fast_path.probes,
-        engine.looped,
-        engine.latest_cause and engine.latest_cause.text,
-        engine.independence,
-        *compiled,
+    compiled, cause = (
+        getattr(engine, "compiled", None),
+        getattr(engine, "latest_cause", None) or getattr(engine, "cause", None),
     )
+    graphs = (compiled.passes, compiled.graphs) if compiled else (0, 0)
+    return Paths(engine.looped, cause and cause.text, engine.independence, *graphs)
+
+
+def pass_sizes(monkeypatch):
+    """A list that gets the number of rows of each pass that is added to a sum."""
+    sizes, add = [], Step.add
+
+    def counting(step, total, part):
+        sizes.append(len(part.gradients.losses))
+        add(step, total, part)
+
+    monkeypatch.setattr(Step, "add", counting)
+    return sizes

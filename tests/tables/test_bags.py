@@ -100,15 +100,15 @@ def test_what_is_kept_does_not_grow_with_the_table():
         (lambda ids, offsets: (ids - 1, offsets), "id -1, out of range"),
         (lambda ids, offsets: (ids.float(), offsets), "int64"),
         (lambda ids, offsets: (ids, offsets + 1), "malformed offsets"),
-        (lambda ids, offsets: (ids, offsets * 2), "malformed offsets"),
-        (lambda ids, offsets: (ids, torch.cat([offsets[:1], offsets[1:].flip(0)])), "malformed offsets"),
+        (lambda ids, offsets: (ids, torch.cat([offsets, offsets + 99])), "malformed offsets"),
+        (lambda ids, offsets: (ids, torch.cat([offsets, offsets + 1, offsets])), "malformed offsets"),
         (lambda ids, offsets: (ids, None), "malformed offsets"),
     ],
 )
 def test_bad_lookups_are_refused(spoil, message, piped):
     def spoilt(batch):
         ids, offsets, *rest = batch
-        return *(spoil(ids, offsets) if len(offsets) == len(BAGS) else (ids, offsets)), *rest
+        return *spoil(ids, offsets), *rest
 
     model = bag_model()
     pipeline = hushgrad.SemiSync({model.table: lambda batch: spoilt(batch)[0]}) if piped else None

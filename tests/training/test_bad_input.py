@@ -127,11 +127,11 @@ def test_a_step_past_the_plan_changes_nothing():
 @pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
 @pytest.mark.parametrize("failing_call", [1, 5, 8, 11])
 def test_an_exception_leaves_the_model_ordinary_and_the_trainer_usable(error, failing_call):
-    calls = iter(range(1, 1000))
+    calls, is_failing = iter(range(1, 1000)), True
 
     def loss_fn(model, batch):
         losses = squared_error(model, batch)
-        if next(calls) == failing_call:
+        if next(calls) >= failing_call and is_failing:
             raise error
         return losses
 
@@ -139,6 +139,7 @@ def test_an_exception_leaves_the_model_ordinary_and_the_trainer_usable(error, fa
     trainer = regression_trainer(model, loss_fn=loss_fn, micro_batch_size=3)
     with pytest.raises(error):
         trainer.fit(progress=False)
+    is_failing = False
     assert all(type(p) is nn.Parameter and not vars(p) for p in model.parameters())
     twin = copy.deepcopy(model)
     for each in model, twin:

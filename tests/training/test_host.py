@@ -8,14 +8,14 @@ from unittest import mock
 import pytest
 import torch
 from support.modules import Net, floats, wavy_loss
-from support.oracle import assert_step_is_exact, full_batch_trainer
-from support.paths import engine_of, paths
+from support.oracle import full_batch_trainer
+from support.paths import engine_of, pass_sizes, paths
 from support.triton_backend import triton_backend
 from torch import nn
-from torch.nn.utils.rnn import pad_sequence
 
 import hushgrad
 from hushgrad._devices import Download
+from hushgrad._grads.lockstep import passes
 from hushgrad._kernels import cuda, dispatch
 from hushgrad._kernels.cuda import launching, tensor_cores
 from hushgrad._torch_private import TorchDispatchMode
@@ -48,16 +48,16 @@ def test_no_operator_is_spent_on_each_parameter_after_the_pass(backend, monkeypa
             torch.randn(4, 8, 32),
             wavy_loss,
             batch_size=4,
-            steps=2,
+            steps=3,
             noise_multiplier=1.0,
         )
-        trainer.step()
-        backward = torch.autograd.backward
+        trainer.step(), trainer.step()  # which have checks of their own
+        backward = passes.backward_to
         with Operators() as operators, monkeypatch.context() as patch:
             patch.setattr(
-                torch.autograd,
-                "backward",
-                lambda *given: (backward(*given), counts.append(operators.seen.total())),
+                passes,
+                "backward_to",
+                lambda *given, **named: (backward(*given, **named), counts.append(operators.seen.total())),
             )
             trainer.step()
         return operators.seen.total() - counts[0]
@@ -96,13 +96,9 @@ def test_the_host_waits_once_a_micro_batch_with_sums_queued(monkeypatch):
     model.register_buffer("scale", torch.ones(16))
     items, events = list(torch.randint(20, (6, 12))), []
     options = {"micro_batch_size": 3, "method": "ghost", "clipping": hushgrad.AdaptiveClipping()}
-    probed = full_batch_trainer(model, wavy_loss, items, **options)
-    probed.step()
     trainer = full_batch_trainer(model.to("meta", torch.bfloat16), wavy_loss, items, **options)
     monkeypatch.setattr(engine_of(trainer), "reset", lambda: None)
-    found, known = engine_of(trainer), engine_of(probed)
-    known.fast_path._runner = found.fast_path._runner
-    found.fast_path, found.roads = known.fast_path, known.roads
+    engine_of(trainer)._steps = 2  # the next step has no checks
 
     def queue(download, tensor):
         download.copy = torch.ones(tensor.shape) if tensor.dim() else torch.tensor(False)
@@ -132,61 +128,12 @@ def test_the_host_waits_once_a_micro_batch_with_sums_queued(monkeypatch):
     assert waits == [{"weighted_product", "weighted_sum"}] * 2 and paths(trainer).looped == 0
 
 
-def masked_loss(model, x):
-    return (model(x).sin() * (x != 0)).sum((1, 2))
-
-
-@pytest.mark.parametrize(("count", "most", "sizes"), [(9, 8, [5, 4]), (10, 3, [3, 3, 2, 2]), (6, 3, [3, 3])])
-def test_micro_batches_are_of_even_size(count, most, sizes):
-    seen = []
-    trainer = full_batch_trainer(
-        nn.Linear(3, 3).double(),
-        lambda m, x: seen.append(len(x)) or wavy_loss(m, x),
-        floats(3, count=count),
-        micro_batch_size=most,
-    )
-    trainer.step()
-    assert seen[-len(sizes) :] == sizes
-
-
-@pytest.mark.parametrize("workers", [0, 1])
-def test_items_of_similar_length_go_together_and_the_result_is_the_same(workers):
-    items, shapes = (
-        [torch.randn(length, 3, dtype=torch.float64) for length in (torch.randperm(48) + 1).tolist()],
-        [],
-    )
-
-    def loss_fn(model, x):
-        shapes.append(x.shape[:2])
-        return masked_loss(model, x)
-
-    options = {
-        "collate_fn": lambda own: pad_sequence(own, True),
-        "micro_batch_size": 4,
-        "num_workers": workers,
-    }
-    assert_step_is_exact(nn.Linear(3, 3).double(), loss_fn, items, **options)
-    whole = dict.fromkeys(shape for shape in shapes if shape[0] == 4)  # the checks add passes of their own
-    assert list(whole) == [(4, length) for length in range(48, 0, -4)]
-
-
-def test_people_with_as_many_rows_go_together():
-    owners, rows = [person for person, count in enumerate([1, 4, 2, 4, 1, 2]) for _ in range(count)], []
-    people = hushgrad.PerPerson(floats(3, count=len(owners)), owners, max_rows=4)
-    model = nn.Linear(3, 3).double()
-    whole = full_batch_trainer(model, wavy_loss, people).step().diagnostics.norms
-    trainer = full_batch_trainer(
-        model, lambda m, x: rows.append(len(x)) or wavy_loss(m, x), people, micro_batch_size=2
-    )
-    torch.testing.assert_close(trainer.step().diagnostics.norms, whole)
-    assert rows[-3:] == [8, 4, 2]
-
-
-def test_sorting_does_not_hide_padding_that_counts_from_the_probe():
-    """Among its neighbours in length, an item's padding would move its gradient by less than bf16's tolerance."""
-    items = [torch.randn(length, 3).bfloat16() + 1 for length in (200, 199, 198, 197, 20, 19, 18, 17)]
-    options = {"collate_fn": lambda own: pad_sequence(own, True), "micro_batch_size": 4}
-    trainer = full_batch_trainer(nn.Linear(3, 3).bfloat16(), lambda m, x: m(x).sum((1, 2)), items, **options)
-    with pytest.warns(hushgrad.FallbackWarning, match="mixes examples"):
-        trainer.step()
-    assert paths(trainer).looped == 2
+@pytest.mark.parametrize(
+    ("count", "most", "expected"), [(9, 8, [5, 4]), (10, 3, [3, 3, 2, 2]), (6, 3, [3, 3])]
+)
+def test_micro_batches_are_of_even_size(count, most, expected, monkeypatch):
+    sizes = pass_sizes(monkeypatch)
+    full_batch_trainer(
+        nn.Linear(3, 3).double(), wavy_loss, floats(3, count=count), micro_batch_size=most
+    ).step()
+    assert sizes == expected

@@ -23,12 +23,12 @@ def limit_memory(monkeypatch, most, error=torch.OutOfMemoryError):
     """Gives the sizes of the micro-batches that ran. One of more than `most` examples raises `error`."""
     sizes, add_all = [], Step.add_all
 
-    def fitting(micro_batches):
-        for examples in micro_batches:
-            if examples.size > most:
+    def fitting(parts):
+        for part in parts:
+            if len(part.indices) > most:
                 raise error("DefaultCPUAllocator: can't allocate memory")
-            sizes.append(examples.size)
-            yield examples
+            sizes.append(len(part.indices))
+            yield part
 
     monkeypatch.setattr(Step, "add_all", lambda step, total, parts: add_all(step, total, fitting(parts)))
     return sizes

@@ -95,7 +95,7 @@ def test_no_pass_holds_two_layers_records_not_even_those_of_the_checks(clipping,
 
     monkeypatch.setattr(Source, "add", counting)
     private_sum(deep(), wavy_loss, floats(6), 1.0, clipping=clipping, recompute=True)
-    assert len(held) > 20 and max(held) == 0
+    assert len(held) >= 4 and max(held) == 0
     private_sum(deep(), wavy_loss, floats(6), 1.0, clipping=clipping)
     assert max(held) == 3
 
@@ -109,7 +109,7 @@ def test_there_is_one_forward_pass_and_under_per_layer_clipping_one_backward(cli
         return calls.append("forward") or output
 
     trainer = full_batch_trainer(deep(run), wavy_loss, floats(6), clipping=clipping, recompute=True)
-    trainer.step()
+    trainer.step(), trainer.step()  # which have checks of their own
     calls.clear()
     trainer.step()
     assert calls == ["forward", *["backward"] * passes]

@@ -53,8 +53,8 @@ def test_rounding_is_no_failure(dtype):
 @pytest.mark.parametrize(
     ("run", "cause", "remedy"),
     [
-        (lambda m, x: m.a(x - x.mean(0)) + m.w, "mixes examples", "that example alone"),
-        (lambda m, x: torch.linalg.cross(m.a(x), m.w[None]), "no rule", "register_rule"),
+        (lambda m, x: m.a(x + 0 * x.sum().item()) + m.w, "leaves for Python", "step.diagnostics"),
+        (lambda m, x: m.a(x + 0 * len(x.unique())) + m.w, "cannot run together", "register_rule"),
     ],
 )
 def test_a_fallback_is_exact_and_explained(run, cause, remedy):
@@ -62,6 +62,13 @@ def test_a_fallback_is_exact_and_explained(run, cause, remedy):
     assert result.exact and not result.fast
     assert cause in result.fallback_reason and remedy in result.remedy and result.remedy in str(result)
     assert result.parameters["w"].method == "loop"
+
+
+def test_it_says_when_the_loss_is_not_as_written():
+    result = hushgrad.verify(
+        nn.Linear(3, 3).double(), lambda m, x: wavy_loss(m, x - x.mean(0) / 2), floats(3)
+    )
+    assert result.exact and result.fast and not result.as_written and "NOT AS WRITTEN" in str(result)
 
 
 def test_it_catches_a_wrong_norm(monkeypatch):

@@ -2,7 +2,7 @@
 
 from hushgrad._data.arrangement import Arrangement, Padding, stacked
 from hushgrad._data.held_out import check_held_out
-from hushgrad._data.loader import BatchSource, MicroBatch, MicroBatchLoader
+from hushgrad._data.loader import BatchSource, MicroBatches, MicroBatchLoader
 from hushgrad._data.order import OrderWatch, require_same_order
 from hushgrad._data.people import PerPerson, grouping_of, reader_for, rows_of
 from hushgrad._data.reader import Collate, PublicSize, Reader, dataset_size

@@ -4,6 +4,7 @@ import copy
 from collections import UserDict
 from collections.abc import Callable
 from dataclasses import fields, is_dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -55,15 +56,15 @@ def copy_of_batch(batch: Any) -> Any:
 
 
 def _copy(value: Any, of_array: Callable[[Any], Any], of_object: Callable[[Any], Any]) -> Any:
-    def of(part: Any) -> Any:
-        return _copy(part, of_array, of_object)
-
-    if type(value) in _ATOMS:
+    if (kind := type(value)) in _ATOMS:
         return value
+    if kind is Tensor:
+        return of_array(value)
+    of = partial(_copy, of_array=of_array, of_object=of_object)
+    if kind is list or kind is tuple:
+        return kind(value if _ATOMS.issuperset(map(type, value)) else map(of, value))
     if isinstance(value, Tensor | np.ndarray):
         return of_array(value)
-    if type(value) in (list, tuple):
-        return type(value)(value if _ATOMS.issuperset(map(type, value)) else map(of, value))
     if isinstance(value, dict | UserDict):
         twin = copy.copy(value)
         for key, part in value.items():

@@ -15,7 +15,6 @@ from hushgrad._data.people import PerPerson, nested
 from hushgrad._data.reader import Reader
 from hushgrad._layout import Ranks
 from hushgrad._mechanisms import Keys
-from hushgrad._randomness import seeded
 
 _SPOT_CHECKS = 8
 
@@ -68,7 +67,7 @@ class OrderWatch:
 
 def _spot_digest(reader: Reader) -> bytes:
     """Of a few items, read from a fixed state of the global generators."""
-    with seeded(0, torch.device("cpu")):
+    with reader.aside():
         indices = [part * len(reader.dataset) // _SPOT_CHECKS for part in range(_SPOT_CHECKS)]
         return digest(reader.items(indices))
 

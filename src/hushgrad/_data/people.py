@@ -10,24 +10,20 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset
 
-from hushgrad._data.reader import Collate, Collated, Reader, dataset_size
+from hushgrad._data.reader import Collate, Load, Reader, dataset_size
 from hushgrad._data.repeats import require_distinct
+from hushgrad._data.table import Table
 from hushgrad._errors import SettingError, check_count
 from hushgrad._grads import one_loss_each
-from hushgrad._grads.causes import Cause, Remedy
-
-_REORDERED = Cause(
-    "collate_fn mixes examples: it reorders the rows, so that they would count for other people",
-    Remedy.UNMIX_COLLATE,
-)
+from hushgrad._grads.lockstep.stack import taken_apart
 
 
 class PerPerson:
     """A dataset of people, made from a dataset of rows. Give it to `PrivateTrainer` in that one's place.
 
     People are sampled, so `batch_size`, `micro_batch_size` and `epochs` count people, and ε covers all of a
-    person's rows. `collate_fn` and `loss_fn` still see a flat batch of rows, with one loss for each. A
-    person's losses are combined, and the gradient of that is clipped once.
+    person's rows. `collate_fn` and `loss_fn` still see a batch of rows, those of one person, with one loss
+    for each. Its losses are combined, and the gradient of that is clipped once.
 
     Args:
         dataset: a map-style dataset of rows.
@@ -135,22 +131,22 @@ class _PeopleReader(Reader):
     def items(self, indices: Sequence[int], draw: int = 0) -> list[Any]:
         return [self.of_rows.items(self.dataset._taken(person, draw)) for person in indices]
 
-    def collate(self, items: Sequence[Any]) -> Any:
+    def collate(self, items: Sequence[Any], *, are_used_up: bool = False) -> Any:
         rows, shares = self._filled(items)
-        return _People(self.of_rows.collate(rows), shares)
+        return _People(self.of_rows.collate(rows, are_used_up=are_used_up and len(items) == 1), shares)
 
-    def batch(self, indices: NDArray[np.int64], draw: int) -> Collated:
-        taken = [self.dataset._taken(person, draw) for person in indices.tolist()]
-        rows, shares = self._filled(taken)
-        return _of_people(self.of_rows.batch(np.array(rows), draw), shares)
+    @property
+    def rows(self) -> Reader:
+        return self.of_rows
 
-    def collated(self, items: Sequence[Any]) -> Collated:
-        rows, shares = self._filled(items)
-        return _of_people(self.of_rows.collated(rows), shares)
-
-    def ordered(self, indices: NDArray[np.int64]) -> NDArray[np.int64]:
-        rows = self.dataset._starts[indices + 1] - self.dataset._starts[indices]
-        return indices[np.argsort(-np.minimum(rows, self.dataset.max_rows), kind="stable")]
+    def _sliced(self, load: Load) -> Table:
+        taken = [self.dataset._taken(person, load.draw) for person in load.indices.tolist()]
+        rows, counts = self.of_rows._sliced(Load(np.concatenate(taken))), list(map(len, taken))
+        shares = {count: self._filled([[None] * count])[1] for count in set(counts)}
+        columns: list[Any] = [column[:, 0].split(counts) for column in rows.columns]  # type: ignore[call-overload]
+        structure, leaves = taken_apart(_People([column[0] for column in columns], shares[counts[0]]))
+        kinds = [[leaf] * len(counts) for leaf in leaves if not isinstance(leaf, Tensor)]
+        return Table(load.indices, structure, [*kinds, *columns, [shares[count] for count in counts]])
 
     def _filled(self, people: Sequence[list[Any]]) -> tuple[list[Any], Tensor]:
         """Short lists repeat their own first row, so that no person's values reach another's gradient."""
@@ -166,13 +162,6 @@ class _PeopleReader(Reader):
     def losses(self, batch: Any, given: object) -> object:
         losses = one_loss_each(given, batch.shares.numel()).view(batch.shares.shape)
         return (losses * batch.shares.to(torch.promote_types(losses.dtype, torch.float32))).sum(1)
-
-
-def _of_people(rows: Collated, shares: Tensor) -> Collated:
-    """People are padded to the most rows, and these to the longest."""
-    padded_to = shares.shape[1] * max(1, rows.padded_to) if rows.padded_to or not shares.all() else 0
-    fault = rows.fault or (_REORDERED if rows.reordered and len(shares) > 1 else None)
-    return Collated(_People(rows.batch, shares), padded_to, fault)
 
 
 def reader_for(dataset: Any, collate_fn: Collate | None) -> Reader:

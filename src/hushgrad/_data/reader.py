@@ -1,7 +1,10 @@
-"""From dataset indices to a collated batch."""
+"""From dataset indices to batches of one."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,14 +14,24 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate
 
 from hushgrad._data.copying import attributes, copy_of_item
-from hushgrad._data.rows.check import Checked, RowCheck
+from hushgrad._data.table import Collated, Table, are_equal, kept, tables_of
 from hushgrad._devices import upload
 from hushgrad._errors import HushgradError, SettingError
-from hushgrad._grads.causes import Cause
+from hushgrad._grads.checks.loss_modules import held_by
+from hushgrad._grads.checks.python_state import PythonState
+from hushgrad._grads.lockstep.stack import is_stackable, put_together, taken_apart
 from hushgrad._mechanisms import Selection
 from hushgrad._randomness import seeded
 
 Collate = Callable[[list[Any]], Any]
+
+_HOST = torch.device("cpu")
+_REPEATS, _FIRST_CHANGES = 200, 4
+_KEEPS_STATE = (
+    "The dataset or collate_fn keeps a value from one item and uses it for the next, such as a running maximum or a "
+    "growing vocabulary, so each item would change the gradients of those after it, without noise. Fix that value "
+    "before training, from public data."
+)
 
 
 def dataset_size(dataset: Any) -> int:
@@ -52,51 +65,35 @@ class PublicSize(NamedTuple):
 
 
 @dataclass(frozen=True)
-class MicroBatchSpec:
-    """What one process loads for one micro-batch."""
+class Load:
+    """What one process reads at a time."""
 
     indices: NDArray[np.int64]
-    largest_size: int  # the greatest number of indices on any process
-    last: bool
-    load_seed: bytes | None = field(default=None, repr=False)  # for the global generators
-    pass_seed: bytes | None = field(default=None, repr=False)
+    seed: bytes | None = field(default=None, repr=False)  # for the global generators
     draw: int = 0  # picks the rows of a person who has too many; the same for a whole step
-    shortest: int | None = None  # where items were sorted by length, the index of the shortest of them all
-
-
-class Collated(NamedTuple):
-    """A batch, with what was seen while its items were collated."""
-
-    batch: Any
-    padded_to: int = 0  # the `extent` of the longest item, or 0 if all have one size
-    fault: Cause | None = None
-    reordered: bool = False  # whether the rows are in another order than the items
-
-
-class Loaded(NamedTuple):
-    """A spec with its batch."""
-
-    spec: MicroBatchSpec
-    collated: Collated
 
 
 @dataclass(frozen=True)
 class Reader:
-    """Reads and collates items. Its indices are lists of specs, so that a DataLoader's workers can run it."""
+    """Reads items, and collates each alone. Its indices are loads, so that a DataLoader's workers can run it."""
 
     dataset: Any
     collate_fn: Collate | None
-    _check: RowCheck = field(default_factory=RowCheck, init=False, compare=False)
+
+    @property
+    def rows(self) -> "Reader":
+        """The reader of what `collate_fn` is given."""
+        return self
 
     @property
     def has_fixed_shapes(self) -> bool:
         """Whether every batch has the shape of its items, as the default collate_fn insists."""
         return self.collate_fn is None and type(self) is Reader
 
-    def collate(self, items: Sequence[Any]) -> Any:
-        """`collate_fn` gets copies: if it padded an item in place, that would follow the item into other batches."""
+    def collate(self, items: Sequence[Any], *, are_used_up: bool = False) -> Any:
+        """`collate_fn` may pad an item in place, so it gets copies of any that will be used again."""
         if self.collate_fn is not None:
-            return self.collate_fn([copy_of_item(item) for item in items])
+            return self.collate_fn(list(items) if are_used_up else [copy_of_item(item) for item in items])
         try:
             return default_collate(list(items))
         except RuntimeError as error:
@@ -113,53 +110,100 @@ class Reader:
             return [copy_of_item(read_many([index])[0]) for index in indices]
         return [copy_of_item(self.dataset[index]) for index in indices]
 
-    def ordered(self, indices: NDArray[np.int64]) -> NDArray[np.int64]:
-        """`indices` from the longest item to the shortest, as far as can be told without reading any."""
-        return indices
+    def __getitem__(self, load: Load) -> list[Table]:
+        if not len(load.indices):
+            return []
+        if self.collate_fn is None and type(self.rows.dataset) is TensorDataset:
+            return [self._sliced(load)]
+        indices, state = load.indices.tolist(), PythonState(self._holders)
+        with seeded(load.seed, _HOST):
+            items = self.items(indices, load.draw)
+            tables = self._stacked(load, items) or tables_of(
+                indices, (kept(self.collate([item], are_used_up=True)) for item in items)
+            )
+            if state.has_changed():
+                self._require_no_state(load, state, may_seed=load.seed is not None)
+        return tables
 
-    def __getitem__(self, specs: Sequence[MicroBatchSpec]) -> list[Loaded]:
-        """Several specs trade items, so that each gets those of similar length. The longest come first."""
-        with seeded(specs[0].load_seed, torch.device("cpu")):
-            if len(specs) == 1:
-                return [self._load(specs[0])]
-            indices = np.concatenate([spec.indices for spec in specs])
-            items = self.items(indices.tolist(), specs[0].draw)
-            order = np.argsort([-extent(item) for item in items], kind="stable")
-            runs = np.split(order, np.cumsum([len(spec.indices) for spec in specs[:-1]]))
-            return [
-                Loaded(
-                    replace(spec, indices=indices[run], shortest=int(indices[order[-1]])),
-                    self.collated([items[place] for place in run]),
+    def _sliced(self, load: Load) -> Table:
+        rows = torch.from_numpy(np.ascontiguousarray(load.indices))
+        columns = [
+            tensor.index_select(0, upload(rows, tensor.device))[:, None] for tensor in self.dataset.tensors
+        ]
+        return Table(load.indices, taken_apart(columns)[0], [column.detach() for column in columns])
+
+    def _stacked(self, load: Load, items: list[Any]) -> list[Table] | None:
+        """torch's own collate function only stacks, so it may be given all items at once if they have one form."""
+        if not self.has_fixed_shapes or len(set(map(_form, items))) > 1:
+            return None
+        structure, first = taken_apart(self.collate(items[:1]))
+        try:
+            found, leaves = taken_apart(default_collate(items))
+        except RuntimeError:
+            return None
+        pairs = list(zip(first, leaves, strict=False))
+        if found != structure or not all(
+            (one.dtype, len(every)) == (every.dtype, len(items)) if is_stackable(one) else one is every
+            for one, every in pairs
+        ):
+            return None
+        columns = [
+            every.detach()[:, None] if is_stackable(one) else [one] * len(items) for one, every in pairs
+        ]
+        return [Table(load.indices, structure, columns)]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("_holders", "_changes")}
+
+    @cached_property
+    def _holders(self) -> list[object]:
+        """What the user's code for reading and collating refers to."""
+        dataset = self.rows.dataset
+        return [*held_by(dataset, {"__getitem__", "__getitems__"}, 8), *held_by(self.collate_fn)]
+
+    @cached_property
+    def _changes(self) -> Iterator[int]:
+        """Counts the loads that have changed them."""
+        return itertools.count(1)
+
+    @contextmanager
+    def aside(self, seed: int | None = 0) -> Iterator[None]:
+        """For reading that is not part of a step. It leaves no trace in the dataset, `collate_fn` or a generator."""
+        state = PythonState(self._holders)
+        try:
+            with seeded(seed, _HOST):
+                yield
+        finally:
+            state.restore()
+
+    def batch_aside(self, indices: Sequence[int], draw: int = 0) -> Any:
+        """An ordinary batch, in memory of its own."""
+        with self.aside(None):
+            return put_together(*kept(self.collate(self.items(indices, draw))))
+
+    def _require_no_state(self, load: Load, start: PythonState, may_seed: bool) -> None:
+        """Refuse if the items of this load have changed what one of them is read as."""
+
+        def read(index: int) -> Collated:
+            with self.aside(0 if may_seed else None):
+                return kept(self.collate(self.items([index], load.draw)))
+
+        # A cache changes with every load, and reading all items twice more would triple its cost.
+        count, indices = next(self._changes), load.indices.tolist()
+        if count > _FIRST_CHANGES and count & (count - 1):
+            indices = [indices[0], indices[-1]]
+        for index in indices:
+            with start.rewound():
+                before = read(index)
+            with start.rewound(only_generators=True):
+                # An item that does not repeat itself has a random generator that is out of reach.
+                after = read(index)
+                is_kept = not are_equal(before, after) and all(
+                    are_equal(after, read(index)) for _ in range(_REPEATS)
                 )
-                if len(run)
-                else self._load(spec)
-                for spec, run in zip(specs, runs, strict=True)
-            ]
-
-    def _load(self, spec: MicroBatchSpec) -> Loaded:
-        """Without indices, the batch is the filler: item 0."""
-        return Loaded(
-            spec, self.batch(spec.indices if len(spec.indices) else np.zeros(1, np.int64), spec.draw)
-        )
-
-    def batch(self, indices: NDArray[np.int64], draw: int) -> Collated:
-        if self.collate_fn is None and type(self.dataset) is TensorDataset:
-            rows = torch.from_numpy(np.ascontiguousarray(indices))
-            return Collated([own.index_select(0, upload(rows, own.device)) for own in self.dataset.tensors])
-        return self.collated(self.items(indices.tolist()))
-
-    def collated(self, items: Sequence[Any]) -> Collated:
-        """As `batch`, from items that have been read."""
-        if self.collate_fn in (None, default_collate):
-            return Collated(self.collate(items))
-        batch, arrangement, fault, reordered = self.checked(items)
-        extents = set(map(extent, items))
-        uneven = len(extents) > 1 or (arrangement and arrangement.paddings)
-        return Collated(batch, max(1, *extents) if uneven else 0, fault, reordered)
-
-    def checked(self, items: Sequence[Any]) -> Checked:
-        """The batch, with each row compared with its item collated alone."""
-        return self._check(self.collate, items)
+            if is_kept:
+                start.restore()
+                raise HushgradError(_KEEPS_STATE)
 
     def content(self, batch: Any) -> Any:
         """What the user's functions are given of a batch."""
@@ -168,6 +212,15 @@ class Reader:
     def losses(self, batch: Any, given: object) -> object:
         """One loss for each item, from what the user's function gave."""
         return given
+
+
+def _form(item: Any) -> Hashable:
+    """Its keys, types and dtypes. torch would convert a batch to those of its first item, or to the widest."""
+    if isinstance(item, Tensor | np.ndarray):
+        return id(type(item)), item.dtype
+    if isinstance(item, Mapping):
+        return id(type(item)), *((key, _form(value)) for key, value in item.items())
+    return id(type(item)), *(map(_form, item) if isinstance(item, list | tuple) else ())
 
 
 def extent(item: Any) -> int:

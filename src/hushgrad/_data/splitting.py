@@ -1,6 +1,5 @@
 """The one way in which a sample is split among the ranks and into micro-batches."""
 
-from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -20,9 +19,7 @@ class Share(NamedTuple):
     last: bool
 
 
-def split_sample(
-    sample: Indices, ranks: Ranks, limit: int | None, order: Callable[[Indices], Indices] = lambda own: own
-) -> list[Share]:
+def split_sample(sample: Indices, ranks: Ranks, limit: int | None) -> list[Share]:
     """The fewest shares of at most `limit` examples, of even size. Every rank gets as many."""
     own, most = sample[ranks.rank :: ranks.size], -(-len(sample) // ranks.size)
     if most <= (limit or most):
@@ -31,5 +28,5 @@ def split_sample(
     size, larger = divmod(most, count)
     return [
         Share(indices, size + (part < larger), part * size + min(part, larger), part == count - 1)
-        for part, indices in enumerate(np.array_split(order(own), count))
+        for part, indices in enumerate(np.array_split(own, count))
     ]

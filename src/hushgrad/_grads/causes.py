@@ -33,6 +33,18 @@ class Remedy(StrEnum):
         "Make the forward pass call the same operations for all examples, with masks in place of branches."
     )
     NO_RECOMPUTE = "Let backward functions leave what they saved as it is, or turn recompute off."
+    STAY_IN_TORCH = (
+        "Keep the batch's values in tensors: use torch.where or a mask in place of a branch, an index or a size that "
+        "depends on them. To log the loss, take it from step.diagnostics."
+    )
+    ONLY_TENSORS = "Let collate_fn return tensors for all that the loss reads, and pad them with a constant."
+    REWRITE = (
+        "Write that line with masks and standard torch functions, on shapes that do not depend on the values. For a "
+        "kernel of your own, add a rule with hushgrad.register_rule."
+    )
+    KEEP_NOTHING = (
+        "Keep no tensor from one pass for the next. To log the loss, take it from step.diagnostics."
+    )
     AUTO_METHOD = 'Leave method at "auto".'
     ONE_AXIS = "Apply the parameter once to the whole batch, with the examples along one axis, or freeze it."
 

@@ -40,34 +40,10 @@ class Probed(Protocol):
     def padded_to(self) -> int:
         """The size of the longest item, or 0 if the items did not differ in size."""
 
-    @property
-    def fault(self) -> Cause | None:
-        """Why the batch must not be used, if collating it has mixed its examples."""
-
     def varied_items(self, count: int) -> Sequence[Any]:
         """`count` items, as unlike each other as can be seen, made up from the dataset if need be."""
 
     def all_items(self) -> Sequence[Any]: ...
-
-    def rewind(self) -> None:
-        """Set the global generators for this micro-batch, whatever was tried before."""
-
-
-class Examples(Probed, Protocol):
-    """One process's part of a micro-batch. A process without examples holds a filler, and a size of 0."""
-
-    @property
-    def batch(self) -> Any: ...
-
-    @property
-    def largest_size(self) -> int:
-        """The greatest size on any process."""
-
-    def item(self, index: int) -> Any:
-        """One item, not collated; a filler from `size` on."""
-
-    def again(self) -> "Examples":
-        """Read and collated anew."""
 
 
 class Miss(NamedTuple):
@@ -112,19 +88,10 @@ class FastPath:
         self._proved_size = 0
         self._tried.clear()
 
-    def covers(self, examples: Examples) -> bool:
-        """Whether a batch of this size and length needs no more checks, if it takes a known route."""
-        is_known = (
-            examples.largest_size <= self._proved_size and examples.padded_to <= _LONGER * self._probed_length
-        )
-        return is_known and not examples.fault
-
     def verified_pass(
         self, examples: Probed, size: int, run: Callable[[Tape, bool], AnyPass]
     ) -> AnyPass | Miss:
         """No process has more than `size` examples."""
-        if fault := self._ranks.first_cause(examples.fault):
-            return Miss(fault, True)
         result: AnyPass | Miss = Miss(_ALIKE, False)
         if self._probed and size <= _LARGER * self._probed_size:
             # A slice or a chunk may reach into another example only from some size on.
@@ -151,7 +118,6 @@ class FastPath:
         self, examples: Probed, size: int, run: Callable[[Tape, bool], AnyPass], follows: bool
     ) -> AnyPass | Miss:
         for _ in range(_ATTEMPTS):
-            examples.rewind()
             result = run(self.new_tape(examples), follows and examples.size > 1)
             escapes = self._new_escapes(result.flow, result.answers) if result.flow else []
             if not (cause := self._ranks.first_cause(self._objection(examples, result, escapes))):

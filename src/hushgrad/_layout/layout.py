@@ -28,7 +28,7 @@ def _no_tables() -> AbstractContextManager[dict[str, nn.Parameter]]:
 
 
 class _Unwrapped(nn.Module):
-    """The class of a DDP module during a compiled pass."""
+    """The class of a DDP module during a pass."""
 
     module: nn.Module
 
@@ -73,11 +73,14 @@ class Layout:
         }
         # Hides some tables for one pass, and yields the proxies that get their gradients. Only `_tables` sets it.
         self.hiding_tables: Callable[[], AbstractContextManager[dict[str, nn.Parameter]]] = _no_tables
+        self.served_tables: set[str] = set()  # their weights' names
         self._shards = self._checked_shards()
         used = [
             group for shard in self._shards for group in (shard.group, shard.replicas) if group is not None
         ]
         self.ranks = Ranks(self._group(), used)
+        # Those that must run their passes in step with this one, as the passes hold collectives.
+        self.peers = self.ranks if self.is_sharded else Ranks(None)
 
     def parameters(self, *, look_again: bool = True) -> dict[str, nn.Parameter]:
         """All parameters, sharded, under their plain names. The dict is shared: do not change it.
@@ -163,7 +166,7 @@ class Layout:
 
     @contextmanager
     def unwrapped(self) -> Iterator[None]:
-        """For one pass, DDP does nothing but call its module. The compiler cannot trace what else it does."""
+        """For one pass, DDP does nothing but call its module. It then has no collectives, and can be traced."""
         with ExitStack() as stack:
             for wrapper in self._replicated:
                 stack.callback(setattr, wrapper, "__class__", type(wrapper))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -11,6 +12,9 @@ from hushgrad._grads.recording.lookups import Fetched, fault_in_ids
 from hushgrad._pipeline.settings import Lookups
 from hushgrad._tables.exchange import Arriving
 from hushgrad._tables.served import ServedTables
+
+# From one of a batch's parts and a function that gives a table's ids, to all its results for that part.
+Asked = Callable[[Any, Callable[[Any], Any]], Sequence[Any]]
 
 
 @dataclass
@@ -26,11 +30,9 @@ class Loaded:
 class Lookahead:
     """Asks the user's `lookups` which rows a batch will need, and fetches them."""
 
-    def __init__(
-        self, served: ServedTables, lookups: Lookups, batches_of: Callable[[Any], Sequence[Any]]
-    ) -> None:
+    def __init__(self, served: ServedTables, lookups: Lookups, asked: Asked) -> None:
         self._served = served
-        self._batches_of = batches_of
+        self._asked = asked
         # In one order on every rank. Modules that share a weight are one table.
         self._lookups = sorted(((served.add(t), ask) for t, ask in lookups.items()), key=lambda pair: pair[0])
         self.names = list(dict.fromkeys(name for name, _ in self._lookups))
@@ -39,7 +41,7 @@ class Lookahead:
         loaded = Loaded()
         try:
             loaded.parts = read()
-            loaded.ids = self._ids([batch for part in loaded.parts for batch in self._batches_of(part)])
+            loaded.ids = self._ids(loaded.parts)
         except Exception as error:
             loaded.error = error
         return loaded
@@ -48,28 +50,18 @@ class Lookahead:
         """Every rank takes part, whether or not it has a batch."""
         return self._served.fetch({name: loaded.ids.get(name, []) for name in names})
 
-    def narrowed(self, rows: Mapping[str, Fetched], batch: Any) -> tuple[dict[str, Fetched], bool]:
-        """The rows for another batch, and whether all were in `rows`. Any others get a neighbour's values."""
-        own, complete = {}, True
-        for name, ids in self._ids([batch]).items():
-            needed, fetched = self._served.needed(name, ids), rows[name]
-            slots = fetched.slots(needed)
-            complete &= fetched.holds(needed, slots)
-            values = (
-                fetched.values if len(fetched.ids) else fetched.values.new_ones(1, fetched.values.shape[1])
-            )
-            own[name] = Fetched(needed, values[slots])
-        return own, complete
-
-    def _ids(self, batches: Sequence[Any]) -> dict[str, list[Tensor]]:
+    def _ids(self, parts: Sequence[Any]) -> dict[str, list[Tensor]]:
         found: dict[str, list[Tensor]] = {name: [] for name in self.names}
         for name, ask in self._lookups:
-            for batch in batches:
-                given = ask(batch)
-                if isinstance(given, Mapping):
-                    given = given.get("input")
-                ids = given[0] if isinstance(given, tuple | list) and given else given
+            for ids in (ids for part in parts for ids in self._asked(part, partial(_input_from, ask))):
                 if fault := fault_in_ids(ids, len(self._served.weights[name])):
                     raise HushgradError(f"By its function in lookups, the table {name!r} {fault}")
                 found[name].append(ids)
         return found
+
+
+def _input_from(ask: Callable[[Any], Any], batch: Any) -> Any:
+    given = ask(batch)
+    if isinstance(given, Mapping):
+        given = given.get("input")
+    return given[0] if isinstance(given, tuple | list) and given else given

@@ -46,7 +46,7 @@ class SemiSyncPipeline:
                 )
             settings = SemiSync(lookups, start_batch, stash_gradients)
             self._schedule = Schedule(
-                tables, optimizer, settings, self._averaging, deliver, lambda batch: [batch]
+                tables, optimizer, settings, self._averaging, deliver, lambda batch, ask: [ask(batch)]
             )
             layout.ranks.require_same({"the pipeline": self._schedule.description})
         layout.align_replicas()

@@ -1,15 +1,15 @@
 """The schedule in a private run, around the plain batch source and the update."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from torch.optim import Optimizer
 
-from hushgrad._data import MicroBatch, MicroBatchLoader
-from hushgrad._errors import HushgradError, SettingError
+from hushgrad._data import MicroBatches, MicroBatchLoader
+from hushgrad._errors import SettingError
+from hushgrad._grads.lockstep.ids import ids_of
 from hushgrad._mechanisms import Keys, Plan
 from hushgrad._optim import PendingNoise, Update
 from hushgrad._pipeline.lookahead import Loaded
@@ -17,7 +17,6 @@ from hushgrad._pipeline.schedule import Schedule
 from hushgrad._pipeline.settings import SemiSync
 from hushgrad._tables.served import ServedTables
 from hushgrad._tables.update import deliver_sums
-from hushgrad._torch_private import without_dispatch_modes
 
 
 class PrivatePipeline(Update):
@@ -34,14 +33,13 @@ class PrivatePipeline(Update):
         if not isinstance(settings, SemiSync):
             raise SettingError(f"pipeline is a {type(settings).__name__}. Give a hushgrad.SemiSync, or None.")
         super().__init__(inner)
-        self._loader, self._tables, self._content = loader, tables, loader.reader.content
-        self.schedule = Schedule(tables, optimizer, settings, inner, deliver_sums, self._contents)
+        self._loader, self._tables = loader, tables
+        self.schedule = Schedule(tables, optimizer, settings, inner, deliver_sums, self._asked)
         self._loaded, self._step = Loaded(), 0
         self._loaded_for: int | None = None  # the step whose sample has been loaded ahead
-        self._counts = False  # whether the gradient of the item that was last read again will be released
 
     @contextmanager
-    def micro_batches(self, plan: Plan, keys: Keys, step: int) -> Iterator[Iterable[MicroBatch]]:
+    def micro_batches(self, plan: Plan, keys: Keys, step: int) -> Iterator[Iterable[MicroBatches]]:
         with self._loader.micro_batches(plan, keys, step):  # for its seeding; the reading is done below
             self.schedule.wait()
             if self._loaded_for != step:  # one sample must never serve two steps
@@ -51,31 +49,17 @@ class PrivatePipeline(Update):
             with self.schedule.overlapping(step, self._loaded, partial(self._read, plan, keys, step + 1)):
                 yield self._loaded.parts
 
-    def _read(self, plan: Plan, keys: Keys, step: int) -> list[MicroBatch]:
-        parts = self._loader.read(plan, keys, step, seed_loads=False) if step < plan.steps else ()
-        return [replace(part, before_reading=self._before_reading) for part in parts]
+    def _read(self, plan: Plan, keys: Keys, step: int) -> list[MicroBatches]:
+        return list(self._loader.read(plan, keys, step, seed_loads=False)) if step < plan.steps else []
 
-    def _contents(self, part: MicroBatch) -> list[Any]:
-        return [self._content(batch) for batch in part.batches()]
-
-    def _before_reading(self, counts: bool) -> None:
-        """Neither a dataset nor a collate_fn need be safe to use from two threads."""
-        self.schedule.wait()
-        self._counts = counts
-
-    def before_pass(self, batch: Any) -> None:
-        """The probe and the fallback run batches of their own, on rows out of those that were looked up."""
-        if (rows := self._loaded.rows) is None:
-            return
-        if not any(batch is part.batch for part in self._loaded.parts):
-            with without_dispatch_modes():
-                rows, complete = self.schedule.lookahead.narrowed(rows, self._content(batch))
-            if self._counts and not complete:
-                raise HushgradError(
-                    "Examples run one at a time, and one has other ids alone than it had in its batch, for which "
-                    "the pipeline looked rows up. Make ids depend on the item alone, or leave out the pipeline."
-                )
-        self._tables.ahead = rows
+    def _asked(self, part: MicroBatches, ask: Callable[[Any], Any]) -> list[Any]:
+        """The ids that `ask` gives for each example's own batch."""
+        content, device = self._loader.reader.content, self._tables.layout.device
+        return [
+            ids
+            for bucket in part.buckets
+            for ids in ids_of(bucket.padded, lambda batch: ask(content(batch)), device)
+        ]
 
     def apply(self, pending: PendingNoise, optimizer: Optimizer | None = None) -> None:
         self.schedule.submit(self._step, pending)

@@ -13,15 +13,15 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, Generic, Protocol
 
-import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from hushgrad._grads.recording.lookups import Fetched
 from hushgrad._pipeline.delayed import Delayed, Gradient
-from hushgrad._pipeline.lookahead import Loaded, Lookahead
+from hushgrad._pipeline.lookahead import Asked, Loaded, Lookahead
 from hushgrad._pipeline.settings import SemiSync
 from hushgrad._pipeline.worker import Worker
+from hushgrad._randomness import host_states
 from hushgrad._tables.exchange import Arriving
 from hushgrad._tables.served import ServedTables
 
@@ -48,10 +48,10 @@ class Schedule(Generic[Gradient]):
         settings: SemiSync,
         updater: Updater[Gradient],
         deliver: Callable[[Mapping[nn.Parameter, Gradient]], Arriving[Mapping[nn.Parameter, Gradient]]],
-        batches_of: Callable[[Any], Sequence[Any]],
+        asked: Asked,
     ) -> None:
         self.settings, self._served, layout = settings, tables, tables.layout
-        self.lookahead = Lookahead(tables, settings.lookups, batches_of)
+        self.lookahead = Lookahead(tables, settings.lookups, asked)
         self.description = [self.lookahead.names, settings.start_batch, settings.stash_gradients]
         self.ahead: Loaded | None = None
         self._layout, self._optimizer, self._updater = layout, optimizer, updater
@@ -80,10 +80,10 @@ class Schedule(Generic[Gradient]):
         return loaded
 
     def _load_here(self, read: Read) -> Loaded:
-        before = torch.get_rng_state()
+        before = host_states()
         loaded = self.lookahead.load(read)
         if loaded.parts:
-            self._loads_draw = not torch.equal(before, torch.get_rng_state())
+            self._loads_draw = before != host_states()
         return loaded
 
     @contextmanager
@@ -91,7 +91,7 @@ class Schedule(Generic[Gradient]):
         """Run the block on `loaded`'s rows, beside the worker. All ranks must enter it."""
         self._worker, is_behind = None, index >= self.settings.start_batch
         if is_behind:
-            # A load that draws from torch's generator would race with dropout, so it stays on this thread.
+            # A load that draws from a global generator would race with dropout, so it stays on this thread.
             self.ahead = self._load_here(read_next) if self._loads_draw else None
             update_tables = self._send_tables()
             self._worker = Worker(partial(self._work, update_tables, read_next), self._layout.device)

@@ -68,7 +68,7 @@ def _read(file: Path) -> Report:
 
 def _upgraded(content: dict[str, Any]) -> dict[str, Any]:
     """Formats 1 and 2 lack these keys, or some of them."""
-    nothing = dict.fromkeys(("correlated_noise", "private_loss", "selection", "backend"))
+    nothing = dict.fromkeys(("correlated_noise", "private_loss", "selection", "backend", "independence"))
     empty: dict[str, Any] = {"description": {}, "lineage": {}, "abandoned": {}, "files_sha256": {}}
     empty |= {"losses": [], "earlier": [], "on_other_data": [], "restarts": []}
     return nothing | empty | {"distributed": True} | content
@@ -109,6 +109,7 @@ def _restored(content: dict[str, Any]) -> Report:
         description,
         by_renyi,
         files,
+        matching("independence", content["independence"] or UNRECORDED, "[a-z ]{1,20}"),
     )
 
 

@@ -41,6 +41,7 @@ class Report:
     _description: dict[str, str] | None = None
     _by_renyi: bool = False
     _files_sha256: dict[str, str] | None = None
+    _independence: str | None = None  # where it does not follow from the ledger
 
     @classmethod
     def of(
@@ -52,13 +53,14 @@ class Report:
         weights_sha256: str | None = None,
         by_renyi: bool = False,
         others: Iterable[EarlierRun] = (),
+        independence: str | None = None,
     ) -> "Report":
         """The report on a run in this process, as it stands now, and on the `others` that its weights hold."""
         versions = {**_versions("torch", "numba"), "python": platform.python_version()}
         ledger, clipping = deepcopy(replace(ledger, seed_fingerprint=None)), deepcopy(dict(clipping))
-        return cls(plan, ledger, clipping, versions, today(), weights_sha256, None, by_renyi)._counting(
-            others
-        )
+        return cls(
+            plan, ledger, clipping, versions, today(), weights_sha256, None, by_renyi, None, independence
+        )._counting(others)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Report":
@@ -116,6 +118,15 @@ class Report:
     def losses(self) -> list[float]:
         """With `private_loss`, the noised loss of each step."""
         return list(self._ledger.losses)
+
+    @property
+    def independence(self) -> str | None:
+        """How the examples were kept apart: "proved" by construction, or "tested". None before the first step.
+
+        It follows from what ran the steps, and not from the data.
+        """
+        known = self._independence or (UNRECORDED if UNRECORDED in self._ledger.backends else "proved")
+        return known if self.steps else None
 
     def json(self) -> str:
         """One JSON object, with nothing rounded. An infinite ε is the string "Infinity"."""
@@ -244,6 +255,7 @@ class Report:
             "earlier": list(map(listed, plan.earlier)),
             "on_other_data": list(map(listed, plan.on_other_data)),
             "backend": ", ".join(ledger.backends) or (UNRECORDED if self.steps else None),
+            "independence": self.independence,
             "versions": {"training": self._trained_with, "accounting": _versions("dp-accounting")},
             "trust_model": statements.TRUST_MODEL,
             "assumptions": statements.that_apply(statements.ASSUMPTIONS, facts),

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from hushgrad._errors import HushgradError, SettingError
+from hushgrad._grads.lockstep.level import current
 from hushgrad._grads.recording.lookups import Fetched
 from hushgrad._layout import Layout
 from hushgrad._shards import is_dtensor, is_sharded_table, local
@@ -49,6 +50,7 @@ class ServedTables:
                 "and give its weight to fully_shard as ignored_params."
             )
         self.modules[name], self.weights[name] = table, weight
+        self.layout.served_tables.add(name)
         self._places[name] = [
             (module, attribute)
             for module in self._model.modules()
@@ -82,7 +84,17 @@ class ServedTables:
             return self.fetch({name: [] if fault else [ids]}, fault)()[name]
         if fault:
             raise HushgradError(fault)
-        return self.ahead[name]
+        ahead, lockstep = self.ahead[name], current()
+        if lockstep is None or (lockstep.counts and 4 * ids.numel() > len(ahead.ids)):
+            return ahead
+        # A small pass gets just its own rows. One whose gradient does not count may be given others in their place.
+        slots = ahead.slots(needed := self.needed(name, [ids]))
+        if lockstep.counts and not ahead.holds(needed, slots):
+            return ahead
+        return Fetched(
+            needed,
+            (ahead.values if len(ahead.ids) else ahead.values.new_ones(1, ahead.values.shape[1]))[slots],
+        )
 
     def needed(self, name: str, ids: Sequence[Tensor]) -> Tensor:
         """The distinct rows that lookups of all `ids` need."""

@@ -18,12 +18,12 @@ _SHARE = 0.5
 
 
 class MemoryFit:
-    """Sets the loader's limit, alike on all ranks. `forward(items)` runs the loss, and leaves nothing behind.
+    """Sets the loader's limit, alike on all ranks. `forward(batch)` runs the loss, and leaves nothing behind.
 
     An estimate comes first, since Linux kills a process that fills the CPU's memory, and raises no error in it.
     """
 
-    def __init__(self, loader: MicroBatchLoader, step: Step, forward: Callable[[list[Any]], object]) -> None:
+    def __init__(self, loader: MicroBatchLoader, step: Step, forward: Callable[[Any], object]) -> None:
         self._loader, self._step, self._forward = loader, step, forward
         self._has_estimated = False
 
@@ -35,7 +35,7 @@ class MemoryFit:
                 self._measure(self._loader.long_item(sample))
             self._has_estimated = True
 
-    def _measure(self, item: Any) -> None:
+    def _measure(self, item: int) -> None:
         step, layout, ranks = self._step, self._step.layout, self._step.layout.ranks
         room = int(_SHARE * (free_bytes(layout.device) - step_bytes(layout.parameters().values())))
         of_two = self._allocated_bytes([item, item])
@@ -57,9 +57,10 @@ class MemoryFit:
         self._loader.limit, self._has_estimated = -(-size // 2), True
         return True
 
-    def _allocated_bytes(self, items: list[Any]) -> int:
+    def _allocated_bytes(self, items: list[int]) -> int:
+        batch = self._loader.batch(items)
         with (allocations := _Allocations()):  # type: ignore[no-untyped-call]
-            self._forward(items)
+            self._forward(batch)
         return allocations.bytes
 
 

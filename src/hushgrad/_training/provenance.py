@@ -7,7 +7,8 @@ They are found in three ways: by the model object; by a Hugging Face model's con
 import hashlib
 import json
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
@@ -37,7 +38,8 @@ class Provenance:
         self._parameters = weakref.WeakValueDictionary[str, Tensor](parameters)
         self._trained: set[str] = set()
         self._followed = weakref.WeakSet[nn.Module]()
-        self._versions: list[tuple[int, int]] | None = None  # after this run's latest step or load
+        self._served = layout.served_tables  # which a pipeline or lazy noise may change at any time
+        self._versions: dict[str, tuple[int, int]] | None = None  # after this run's latest step or load
         self._past: set[str] = set()  # a fingerprint for each step
         self._unread: list[Tensor] = []
         self._runs: tuple[EarlierRun, ...] = ()
@@ -62,7 +64,13 @@ class Provenance:
 
     def others(self) -> tuple[EarlierRun, ...]:
         """What `arrived` finds, as far as this process can tell alone."""
-        return _runs_in(self._modules, dict(self._parameters), self) if self._is_disturbed() else ()
+        if not self._is_disturbed():
+            return ()
+        # A seeded run may have the very values that it had when it was run before.
+        kept = {name for name, _ in self._present_versions().items() & (self._versions or {}).items()}
+        return _runs_in(
+            self._modules, dict(self._parameters), kept | self._served if self._versions else set(), self
+        )
 
     def note(self, layout: Layout, runs: Iterable[EarlierRun]) -> None:
         """The weights now hold `runs`."""
@@ -74,7 +82,7 @@ class Provenance:
                 if any(parameter.requires_grad for parameter in module.parameters()):
                     _of_module[module] = self
                     self._followed.add(module)
-        self._versions = _versions(self._parameters.values())
+        self._versions = self._present_versions()
         values = (_values(parameters[name]) for name in reversed(trained))
         if (
             last := next((found for found in values if found is not None and found.numel() > 1), None)
@@ -82,6 +90,13 @@ class Provenance:
             self._unread.append(last.detach().flatten()[:_VALUES].clone())
         if len(self._unread) > _STEPS_UNREAD:
             self._read_past()
+
+    @contextmanager
+    def own_changes(self) -> Iterator[None]:
+        """The block applies updates that this run has put off."""
+        was_disturbed = self._is_disturbed()
+        yield
+        self._versions = self._versions if was_disturbed else self._present_versions()
 
     def publish(self) -> None:
         """The weights may be saved now, by any means."""
@@ -91,7 +106,13 @@ class Provenance:
                 _notes.write("weights", fingerprint, runs)
 
     def _is_disturbed(self) -> bool:
-        return self._versions != _versions(self._parameters.values()) or self._is_superseded()
+        return self._versions != self._present_versions() or self._is_superseded()
+
+    def _present_versions(self) -> dict[str, tuple[int, int]]:
+        named = self._parameters.items()
+        return {
+            name: (id(parameter), version(parameter)) for name, parameter in named if name not in self._served
+        }
 
     def _is_superseded(self) -> bool:
         return any(_of_module[module] is not self for module in self._followed)
@@ -156,14 +177,16 @@ def plan_after(
 
 
 def _runs_in(
-    modules: Iterable[nn.Module], parameters: Mapping[str, Tensor], asking: Provenance
+    modules: Iterable[nn.Module], parameters: Mapping[str, Tensor], unchanged: Set[str], asking: Provenance
 ) -> tuple[EarlierRun, ...]:
     modules, runs = list(modules), list[EarlierRun]()
     configs = {id(config): config for module in modules if (config := vars(module).get("config")) is not None}
     for config in configs.values():
         runs += runs_behind(config)
     fingerprints = [
-        found for parameter in parameters.values() if (found := _fingerprint(_first_values(parameter)))
+        found
+        for name, parameter in parameters.items()
+        if name not in unchanged and (found := _fingerprint(_first_values(parameter)))
     ]
     notes = {name: note for name in fingerprints if (note := _notes.read("weights", name)) is not None}
     for name, note in notes.items():
@@ -178,10 +201,6 @@ def _runs_in(
         elif shared and not shared & notes.keys():
             runs += provenance._runs  # a copy, in this process, of weights that were never saved
     return distinct(runs)
-
-
-def _versions(parameters: Iterable[Tensor]) -> list[tuple[int, int]]:
-    return [(id(parameter), version(parameter)) for parameter in parameters]
 
 
 def _values(parameter: Tensor) -> Tensor | None:

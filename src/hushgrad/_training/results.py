@@ -1,5 +1,6 @@
 """What a step returns, and the count of its examples from which that is made."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -53,12 +54,11 @@ class Tally:
 
     def __init__(self) -> None:
         self._parts = [torch.empty(2, 0, dtype=torch.float64, device="cpu")]
-        self.indices: list[
-            int
-        ] = []  # the examples' places in the dataset, if they are added in another order
+        self._indices: list[int] = []
 
-    def add(self, norms: Tensor, losses: Tensor) -> None:
-        """From norms [groups, batch] and losses [batch]."""
+    def add(self, norms: Tensor, losses: Tensor, indices: Sequence[int] = ()) -> None:
+        """From norms [groups, batch] and losses [batch], with their places in the dataset if they are out of order."""
+        self._indices += indices
         self._parts.append(torch.stack([torch.linalg.vector_norm(norms, dim=0), losses]))
 
     def finish(
@@ -69,7 +69,9 @@ class Tally:
         One example moves Σᵢ(1[‖gᵢ‖ ≤ C] − ½) by at most ½, and Σᵢ(clamp(lossᵢ, 0, L) − L/2) by at most L/2.
         """
         both = torch.cat(self._parts, 1)
-        norms, losses = both[:, torch.tensor(self.indices, device="cpu").argsort()] if self.indices else both
+        norms, losses = (
+            both[:, torch.tensor(self._indices, device="cpu").argsort()] if self._indices else both
+        )
         kept = ~norms.isnan()
         own = len(norms), int(kept.sum()), int((norms <= bound).sum()), float(losses[kept].sum())
         centred = float((losses[kept].clamp(0, max_loss) - max_loss / 2).sum()) if max_loss else 0.0

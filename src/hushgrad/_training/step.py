@@ -3,16 +3,15 @@
 import os
 import secrets
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import nn
 
 from hushgrad._accounting import Phase
 from hushgrad._clipping import Clipping
-from hushgrad._data import MicroBatch
 from hushgrad._errors import BudgetExhaustedError, HushgradError, SettingError
-from hushgrad._grads import Engine, Part, Weighing, WeightedGradients, advising_on_sums
+from hushgrad._grads import Part, Weighing, WeightedGradients, advising_on_sums
 from hushgrad._kernels import kernels_for
 from hushgrad._layout import Layout
 from hushgrad._mechanisms import (
@@ -36,6 +35,18 @@ from hushgrad._training.update import NOTHING_TRAINS
 _COUNT_STREAM, _LOSS_STREAM = 2**32 - 1, 2**32 - 2
 # Norms this far below the point where clipping starts need no more digits.
 _RESOLUTION = 1e-3
+
+
+class GradientSource(Protocol):
+    """What runs the passes of a step."""
+
+    @property
+    def independence(self) -> str: ...
+    @property
+    def fallback_reason(self) -> str | None: ...
+    def reset(self) -> None: ...
+    def begin_step(self) -> None: ...
+    def apply_writes(self) -> None: ...
 
 
 class ClippedSum:
@@ -64,7 +75,7 @@ class Step:
     def __init__(
         self,
         layout: Layout,
-        engine: Engine,
+        engine: GradientSource,
         update: Update,
         mechanism: Mechanism,
         clipping: Clipping,
@@ -99,7 +110,7 @@ class Step:
                 f"All {self.limit} planned steps have been taken, and another would spend more than was planned. "
                 "Stop here. To go on, give the model to a new trainer with a larger epsilon."
             )
-        self.engine.roads.begin_step()
+        self.engine.begin_step()
         return ClippedSum(self.layout, self.prepare(), self.clipping, self.bound)
 
     def add(self, total: ClippedSum, part: Part) -> None:
@@ -107,12 +118,15 @@ class Step:
         weigh, groups, resolutions, _ = total.weighing
         weigh = weigh if part.real else torch.zeros_like
         clipped = part.gradients.summed or WeightedGradients(part.gradients, weigh, groups, resolutions)
-        self.layout.ranks.raise_if_peer_failed()  # here, and not by a hang in the reduction
+        if part.last or self.layout.is_sharded:
+            self.layout.ranks.raise_if_peer_failed()  # here, and not by a hang in the reduction
         with self.layout.ranks.reducing(), full_precision(part.gradients.losses.device):
             for own in total.sums:
                 own.add(clipped, part.last)
         if part.real:
-            total.tally.add(*clipped.settle())
+            norms, losses = clipped.settle()
+            rows = slice(None) if part.rows is None else list(part.rows)
+            total.tally.add(norms[:, rows], losses[rows], part.indices)
 
     @deferred_signals()
     def finish(self, total: ClippedSum) -> StepResult:
@@ -144,7 +158,7 @@ class Step:
         if (moved := self.clipping._next_bound(bound, 0.5 + count / mechanism.batch_size)) != bound:
             self.bound = moved
 
-        self.engine.roads.apply_writes()
+        self.engine.apply_writes()
         self.update.apply(pending)
         if self.number == self.limit:
             self.update.flush()
@@ -174,13 +188,10 @@ class Step:
         now, then = (self.mechanism.cost(own - self.keys.first_step) for own in (self.number, steps))
         return then._replace(steps=then.steps - now.steps)
 
-    def add_all(self, total: ClippedSum, micro_batches: Iterable[MicroBatch]) -> None:
-        """Run each micro-batch's passes through the engine, and `add` their gradients."""
-        for examples in micro_batches:
-            total.tally.indices += examples.spec.indices.tolist()
-            for part in self.engine.gradients(examples, examples.spec.last, total.weighing):
-                with advising_on_sums(part.gradients):
-                    self.add(total, part)
+    def add_all(self, total: ClippedSum, parts: Iterable[Part]) -> None:
+        for part in parts:
+            with advising_on_sums(part.gradients):
+                self.add(total, part)
 
     @property
     def number(self) -> int:

@@ -4,12 +4,12 @@ import os
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
-import numpy as np
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -26,7 +26,7 @@ from hushgrad._data import (
     reader_for,
 )
 from hushgrad._errors import HushgradError, NotPicklableError, SettingError
-from hushgrad._grads import Engine, Method, PassRunner, Tape
+from hushgrad._grads import Engine, Method, Runner
 from hushgrad._layout import Layout
 from hushgrad._mechanisms import NOT_PICKLED, CorrelatedNoise, EarlierRun, PrivateLoss, distinct, make_plan
 from hushgrad._optim import Update
@@ -58,7 +58,7 @@ class PrivateTrainer:
         model: any module. To use several processes, wrap it in DDP or call `fully_shard` on it first.
         optimizer: any torch optimizer that holds all the model's trainable parameters, and none from outside it.
         dataset: a map-style dataset or a `PerPerson`, whole and the same on every process.
-        loss_fn: `loss_fn(model, batch)` gives one loss for each example, shape [batch].
+        loss_fn: `loss_fn(model, batch)` gives one loss for each example, shape [batch]. It is run on batches of one.
         batch_size: the expected size, over all processes together.
         epochs: the length of the run, as ceil(epochs · len(dataset) / batch_size) steps.
         steps: the length of the run, in place of `epochs`.
@@ -68,7 +68,7 @@ class PrivateTrainer:
         clipping: the clipping rule; by default `FixedClipping(1.0)`.
         micro_batch_size: the most examples in one pass on one process. It changes memory, not the result.
             By default it is as many as fit: the first step estimates that, and halves it if memory still runs out.
-        collate_fn: from a list of items to a batch, as for a DataLoader. It may reuse a buffer.
+        collate_fn: from a list of items to a batch, as for a DataLoader. Each item is collated alone.
         num_workers: processes that load batches ahead.
         pipeline: a `SemiSync` schedule for the embedding tables.
         seed: makes sampling, noise and torch's random draws within a step repeatable.
@@ -145,7 +145,7 @@ class PrivateTrainer:
             )
             dataset = public.dataset
             reader = reader_for(dataset, collate_fn)
-            loader = MicroBatchLoader(reader, layout, micro_batch_size, num_workers, method == "loop")
+            loader = MicroBatchLoader(reader, layout, batch_size, micro_batch_size, num_workers)
             self._loader = loader
             self._batches: BatchSource = loader
             if layout.sharded_tables or lazy_noise or pipeline is not None:
@@ -164,12 +164,10 @@ class PrivateTrainer:
                 )
 
             def losses_of(batch: Any) -> object:
-                if piped:
-                    piped.before_pass(batch)
                 return reader.losses(batch, loss_fn(model, reader.content(batch)))
 
-            runner = PassRunner(layout, losses_of, loader.collate, loss_fn, recompute=recompute)
-            engine = Engine(runner, method, reader.has_fixed_shapes)
+            runner = Runner(layout, losses_of, loss_fn, recompute)
+            engine = self._engine = Engine(runner, method, loader.survey)
             planned = partial(
                 make_plan,
                 dataset_size=public.size,
@@ -193,15 +191,8 @@ class PrivateTrainer:
             )
             self._step.limit = plan.steps
 
-            def forward(items: list[Any]) -> None:
-                state, tape = runner.python_state(), Tape(len(items), "auto", {})
-                try:
-                    runner.run(loader.collate(items), tape, intercept=False, backward=False)
-                finally:
-                    state.restore()
-
             is_free = micro_batch_size is None and method != "loop"
-            self._fit = MemoryFit(loader, self._step, forward) if is_free else None
+            self._fit = MemoryFit(loader, self._step, runner.forward_aside) if is_free else None
             self._order = (
                 OrderWatch(reader, piped.schedule.wait if piped else None) if plan.groups > 1 else None
             )
@@ -296,11 +287,11 @@ class PrivateTrainer:
             if self._order:
                 is_due = step.cost_until(step.number + 1).steps > 0 or step.number + 1 == self.total_steps
                 self._order.check(step.keys, is_due)
-            with self._batches.micro_batches(self._plan, step.keys, step.number) as micro_batches:
-                step.add_all(total, micro_batches)
-                if step.layout.ranks.any(step.engine.roads.needs_pass):
-                    for _ in step.engine.gradients(self._loader.given(np.zeros(0, np.int64)), last=False):
-                        pass
+            with (
+                self._batches.micro_batches(self._plan, step.keys, step.number) as micro_batches,
+                closing(self._engine.gradients(micro_batches, total.weighing)) as parts,
+            ):
+                step.add_all(total, parts)
             return step.finish(total)
 
     def flush(self) -> None:
@@ -308,7 +299,7 @@ class PrivateTrainer:
 
         `save` and the plan's last step do so by themselves.
         """
-        with deferred_signals(), self._busy:
+        with deferred_signals(), self._busy, self._provenance.own_changes():
             self._step.update.flush()
 
     def stop(self) -> None:
@@ -395,7 +386,7 @@ class PrivateTrainer:
     @property
     def fallback_reason(self) -> str | None:
         """Why examples run one at a time; None on the fast path."""
-        return self._step.engine.fallback_reason
+        return self._engine.fallback_reason
 
     def save(self, path: str | os.PathLike[str], *, extra: Mapping[str, Any] | None = None) -> None:
         """Write a checkpoint into the folder `path`, in place of any that is there. All processes call it.

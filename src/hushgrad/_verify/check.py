@@ -1,11 +1,9 @@
 """The runs behind `verify`."""
 
 import contextlib
-import copy
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,15 +12,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from hushgrad._clipping import FixedClipping
-from hushgrad._data import Collate, MicroBatch, MicroBatchLoader, Reader
+from hushgrad._data import Collate, MicroBatches, MicroBatchLoader, Reader
 from hushgrad._errors import FallbackWarning, SettingError
 from hushgrad._grads import (
     Engine,
     ExampleGradients,
     Method,
-    PassRunner,
-    Tape,
-    one_loss_each,
+    Runner,
     probing,
     tolerances,
 )
@@ -65,10 +61,8 @@ def verify(
     if len(items) < 3:
         raise SettingError(f"verify was given {len(items)} examples. Give at least 3 items of the dataset.")
     layout = Layout(model)
-    loader = MicroBatchLoader(Reader(items, collate_fn), layout, None, 0, method == "loop")
-    runner = PassRunner(
-        layout, lambda batch: loss_fn(model, batch), loader.collate, loss_fn, recompute=recompute
-    )
+    loader = MicroBatchLoader(Reader(items, collate_fn), layout, len(items), None, 0)
+    runner = Runner(layout, lambda batch: loss_fn(model, batch), loss_fn, recompute)
     held = {parameter: parameter.grad for parameter in layout.parameters().values()}
     try:
         result = _compared(_Run(layout, loader, runner, method), None)
@@ -85,30 +79,25 @@ def verify(
 
 
 def _compared(run: "_Run", wide: torch.dtype | None) -> Verification:
-    layout, engine, everyone = run.step.layout, run.step.engine, np.arange(run.size)
-    with layout.ranks.together(), warnings.catch_warnings(), probing(layout.module, wide) as randomness:
+    layout, engine = run.step.layout, run.engine
+    with (
+        layout.ranks.together(),
+        warnings.catch_warnings(),
+        probing(layout.module, wide, guards=False) as randomness,
+    ):
         warnings.simplefilter("ignore", FallbackWarning)
         run.step.prepare()
-        norms = np.array([_length(own.values()) for own in run.alone(everyone)])
-        usable = np.nan_to_num(norms, posinf=0)
-        bound = run.step.bound = float(np.median(usable[usable > 0])) if usable.any() else 1.0
-        batch = run.loader.given(everyone)
-        found, cause, kept = run.clipped_sum(batch, randomness.rewind), engine.latest_cause, dict(run.kept)
-        # Draws from NumPy or Python cannot be held constant, so the reference must meet the batch's own.
-        by_chance, largest = layout.ranks.any(randomness.left_to_chance), usable.argmax()
-        randomness.rewind()
-        reference = run.within(batch, randomness.rewind) if by_chance and not cause else run.alone(everyone)
+        examples = run.loader.all_items()
+        norms = {index: _length(gradients.values()) for index, gradients in run.alone(examples)}
+        usable = {index: norm for index, norm in norms.items() if 0 < norm < math.inf}
+        bound = run.step.bound = float(np.median([*usable.values()])) if usable else 1.0
+        found, cause, kept = run.clipped_sum(examples), engine.cause, dict(run.kept)
         # The reference shares no clipping, norm or sum with the step.
         expected = {name: torch.zeros_like(total) for name, total in found.items()}
-        without = {name: torch.zeros_like(total) for name, total in found.items() if by_chance}
-        for index, gradients in enumerate(reference):
-            norm = _length(gradients.values())
-            for name, gradient in gradients.items() if 0 < norm < math.inf else ():
-                for sums in (expected, without)[: 1 + (by_chance and index != largest)]:
-                    sums[name].add_(gradient.view_as(sums[name]), alpha=min(1.0, bound / norm))
-        without = without or run.clipped_sum(
-            run.loader.given(np.delete(everyone, largest)), randomness.rewind
-        )
+        for index, gradients in run.alone(examples):
+            for name, gradient in gradients.items() if index in usable else ():
+                expected[name].add_(gradient.view_as(expected[name]), alpha=min(1.0, bound / usable[index]))
+        without = run.clipped_sum(_without(examples, max(usable, key=usable.__getitem__, default=0)))
         shift = _length(found[name] - without.pop(name) for name in found) / bound
 
     checks = {}
@@ -126,24 +115,24 @@ def _compared(run: "_Run", wide: torch.dtype | None) -> Verification:
         () if cause else tuple(engine.tested),
         run.size,
         measured_noise(run.noises, bound / run.size),
+        engine.is_as_written is not False,
     )
 
 
 class _Run(Update):
     """A step at σ = 1, whose update only keeps the sums and their noise apart; and the same examples one at a time."""
 
-    def __init__(self, layout: Layout, loader: MicroBatchLoader, runner: PassRunner, method: Method) -> None:
+    def __init__(self, layout: Layout, loader: MicroBatchLoader, runner: Runner, method: Method) -> None:
         super().__init__()
         update: Update = self
         if layout.sharded_tables:
             from hushgrad._tables import TableUpdate
 
             update = TableUpdate(self, layout)
-        self.loader, self._runner = loader, runner
-        self._loop, self.size = Engine(runner, "loop"), len(loader.reader.dataset)
-        engine = Engine(runner, method, loader.reader.has_fixed_shapes)
+        self.loader, self.size = loader, len(loader.reader.dataset)
+        self._loop, self.engine = Engine(runner, "loop", loader.survey), Engine(runner, method, loader.survey)
         self.step = Step(
-            layout, engine, update, PoissonDPSGD(self.size, self.size, 1.0), FixedClipping(1.0), None
+            layout, self.engine, update, PoissonDPSGD(self.size, self.size, 1.0), FixedClipping(1.0), None
         )
         self.kept: dict[str, tuple[str, int]] = {}  # each parameter's method, and the bytes of its records
 
@@ -153,43 +142,28 @@ class _Run(Update):
             parameter: whole(parameter, total.to_dense()) for parameter, (total, _) in pending.items()
         }
 
-    def clipped_sum(self, batch: MicroBatch, rewind: Callable[[], None]) -> dict[str, Tensor]:
+    def clipped_sum(self, examples: MicroBatches) -> dict[str, Tensor]:
         """Every rank runs the examples, and those of the first count."""
         step, total = self.step, self.step.begin()
         counts = step.layout.ranks.rank == 0
         weighing = total.weighing if counts else total.weighing._replace(weigh=torch.zeros_like)
-        for part in step.engine.gradients(_Repeatable(**vars(batch), restart=rewind), True, weighing):
+        for part in self.engine.gradients([examples], weighing):
             self.kept |= part.gradients.summary()
-            step.add(total, part._replace(real=counts))
-        step.engine.roads.begin_step()  # which forgets the passes' writes
+            step.add(total, part._replace(real=counts and part.real))
+        self.engine.begin_step()  # which forgets the passes' writes
         step.finish(total)
         return {name: self._sums.pop(total.parameters[name]).to(step.layout.device) for name in total.groups}
 
-    def alone(self, indices: Any) -> Iterator[Mapping[str, Tensor]]:
-        """Each example's flat gradients from plain autograd; NaN if its loss is not finite."""
-        for gradients, _, _ in self._loop.gradients(self.loader.given(indices, True), last=True):
-            yield _flat(gradients)
-
-    def within(self, batch: MicroBatch, rewind: Callable[[], None]) -> Iterator[Mapping[str, Tensor]]:
-        """As `alone`, from each example's loss in the whole batch."""
-        for index in range(batch.size):
-
-            def loss_of(whole: Any, index: int = index) -> Tensor:
-                return one_loss_each(self._runner.losses_of(whole), batch.size)[index]
-
-            rewind()
-            runner, tape = replace(self._runner, losses_of=loss_of), Tape(1, "auto", {})
-            yield _flat(runner.run(copy.deepcopy(batch.batch), tape, intercept=False).gradients())
+    def alone(self, examples: MicroBatches) -> Iterator[tuple[int, Mapping[str, Tensor]]]:
+        """Each example's index, and its flat gradients from plain autograd; NaN if its loss is not finite."""
+        self._loop.begin_step()
+        for part in self._loop.gradients([examples]):
+            yield part.indices[0], _flat(part.gradients)
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Repeatable(MicroBatch):
-    """Each pass over it meets the same random draws."""
-
-    restart: Callable[[], None]
-
-    def rewind(self) -> None:
-        self.restart()
+def _without(examples: MicroBatches, index: int) -> MicroBatches:
+    buckets = [bucket.without(index) for bucket in examples.buckets]
+    return examples._replace(buckets=[bucket for bucket in buckets if len(bucket.padded)])
 
 
 def _flat(gradients: ExampleGradients) -> dict[str, Tensor]:

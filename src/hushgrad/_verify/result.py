@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from hushgrad._grads import DIFFERS
 from hushgrad._verify.noise import NOISE_TOLERANCE
 
 
@@ -32,9 +33,10 @@ class Verification:
         tolerance: the rounding that is allowed for in the errors and the shift, by the model's arithmetic.
         fallback_reason: why examples run one at a time; None on the fast path.
         remedy: how to get onto the fast path.
-        tested: the operators and places in the code that the proof could not follow, and tested instead.
+        tested: the operations of your own that ran on all examples at once, by a rule from `register_rule`.
         examples: how many were given.
         noise: the measured standard deviation of the noise, over the one that is accounted for. It must be 1.
+        as_written: whether each example's loss alone, which is what trains, is also its loss in a batch.
     """
 
     parameters: Mapping[str, ParameterCheck]
@@ -45,6 +47,7 @@ class Verification:
     tested: tuple[str, ...] = ()
     examples: int = 1
     noise: float = 1.0
+    as_written: bool = True
 
     @property
     def kept_bytes(self) -> int:
@@ -53,12 +56,12 @@ class Verification:
 
     @property
     def fast(self) -> bool:
-        """Whether the examples ran together."""
+        """Whether the examples ran in lockstep."""
         return self.fallback_reason is None
 
     @property
     def independence(self) -> str:
-        """How the examples are known not to act on each other: "proved", "tested" or "one at a time"."""
+        """How the examples are kept apart: "proved" by lockstep, "tested" in part, or "one at a time"."""
         return "one at a time" if not self.fast else "tested" if self.tested else "proved"
 
     @property
@@ -88,10 +91,10 @@ class Verification:
         lines.append(f"\nRemoving one example moves the sum by {self.shift:.6f} bounds.")
         lines.append(f"The noise has {self.noise:.3f} times the size that is accounted for.")
         lines.append(f"{'Exact' if self.exact else 'NOT EXACT'}, to a tolerance of {self.tolerance:g}.")
+        if not self.as_written:
+            lines.append(f"NOT AS WRITTEN: {DIFFERS}.")
         if self.fast:
-            how = f"tested, and not proved, for {'; '.join(self.tested)}" if self.tested else "proved"
-            lines += [self._memory(), f"The examples' independence is {how}.", "On the fast path."]
-            return "\n".join(lines)
+            return "\n".join([*lines, self._memory(), "On the fast path."])
         return "\n".join(
             [*lines, f"One example at a time, because {self.fallback_reason}.", f"Remedy: {self.remedy}"]
         )

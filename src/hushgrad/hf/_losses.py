@@ -2,11 +2,12 @@
 
 A class's name does not tell which loss it computes: some causal decoders shift their labels and some do
 not, and some models add terms of their own. So each formula is tried against the built-in loss instead.
+With one that matches, all of a person's rows take one call of the model, and an example without labels has no loss.
 """
 
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -17,8 +18,9 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from hushgrad import losses
 from hushgrad._data import Collate, rows_of
 from hushgrad._devices import to_device
-from hushgrad._errors import FallbackWarning, HushgradError, SettingError
-from hushgrad._grads import Method, guarded
+from hushgrad._errors import HushgradError, SettingError
+from hushgrad._grads import Runner
+from hushgrad._layout import Layout
 from hushgrad._precision import widen
 from hushgrad._randomness import seeded
 
@@ -95,30 +97,40 @@ class _FromLogits:
         return own
 
 
-def default_loss(trainer: Any, collate: Collate) -> tuple[Callable[[Any, Any], Tensor], Method]:
-    """A loss that gives each example what the model would compute for it alone, and the method that it needs."""
+def default_loss(trainer: Any, collate: Collate) -> Callable[[Any, Any], Tensor]:
+    """A loss that gives each row what the model would compute for it alone."""
     if formula := _matching_formula(trainer, collate):
-        return _FromLogits(formula, trainer.args.label_smoothing_factor), "auto"
-    warnings.warn(
-        "Examples run one at a time, which is exact but slower, because hushgrad cannot split "
-        f"{type(trainer.model).__name__}'s own loss by example. Give loss_fn= to run whole batches.",
-        FallbackWarning,
-        stacklevel=2,
-    )
-    return lambda model, batch: trainer.compute_loss(model, dict(batch)), "loop"
+        return _FromLogits(formula, trainer.args.label_smoothing_factor)
+    return partial(_built_in, trainer)
+
+
+def _built_in(trainer: Any, model: Any, batch: Mapping[str, Any]) -> Tensor:
+    """On a batch of one, the mean is that example's own loss. Only a person has several rows."""
+    rows = len(next(value for value in batch.values() if isinstance(value, Tensor)))
+
+    def row(index: int) -> dict[str, Any]:
+        return {
+            name: value[index : index + 1]
+            if isinstance(value, Tensor | list) and len(value) == rows
+            else value
+            for name, value in batch.items()
+        }
+
+    each = [dict(batch)] if rows == 1 else map(row, range(rows))
+    return torch.stack([trainer.compute_loss(model, inputs) for inputs in each])
 
 
 def _matching_formula(trainer: Any, collate: Collate) -> Formula | None:
     """The one with the built-in loss's value and gradient, on the first example that can tell."""
     model, dataset, device = trainer.model, rows_of(trainer.train_dataset), trainer.args.device
+    runner = Runner(Layout(model.train()), partial(trainer.compute_loss, model, return_outputs=True), None)
     for index in range(min(_TRIES, len(dataset))):
         with seeded(index, device), torch.enable_grad():
             batch = to_device(collate([dataset[index]]), device)
             _require_labels(trainer, batch)
             if not (_is_stock(model) and "labels" in batch):
                 return None
-            with guarded(model.train()):
-                loss, outputs = trainer.compute_loss(model, dict(batch), return_outputs=True)
+            loss, outputs = cast(Any, runner.forward_aside(dict(batch)))
             logits = outputs.get("logits") if isinstance(outputs, Mapping) else None
             if not (
                 isinstance(logits, Tensor) and logits.requires_grad and (edge := _only_road(loss, logits))

@@ -15,7 +15,6 @@ from hushgrad._adapters import frozen_base, leaving_out, public_name
 from hushgrad._clipping import Clipping
 from hushgrad._data import Collate, PerPerson, PublicSize, check_held_out, dataset_size, rows_of
 from hushgrad._errors import BudgetExhaustedError, HushgradError, SettingError
-from hushgrad._grads import Method
 from hushgrad._layout import Layout
 from hushgrad._mechanisms import CorrelatedNoise, PrivateLoss, distinct
 from hushgrad._report import Earlier, Report, beside_model, checked_description, is_counted, read_earlier
@@ -205,8 +204,7 @@ class Trainer(transformers.Trainer):
         collate = _people.without_column(self._training_collator(), self._person_column)
         # This adds autocast, and no wrapper that reduces: gradients never pass through Accelerate.
         prepared = self.accelerator.prepare_model(model, evaluation_mode=True)
-        method: Method
-        loss_fn, method = (self._loss_fn, "auto") if self._loss_fn else self._default_loss(collate)
+        loss_fn = self._loss_fn or self._default_loss(collate)
         private = PrivateTrainer(
             nn.parallel.DistributedDataParallel(prepared) if args.world_size > 1 else prepared,
             self.create_optimizer(),
@@ -220,7 +218,6 @@ class Trainer(transformers.Trainer):
             collate_fn=collate,
             num_workers=args.dataloader_num_workers,
             seed=self._noise_seed,
-            method=method,
             compile=bool(args.torch_compile),
             recompute=self._recompute,
             **self._budget,
@@ -234,7 +231,7 @@ class Trainer(transformers.Trainer):
     def _training_collator(self) -> Collate:
         return self._get_collator_with_removed_columns(self.data_collator, description="training")
 
-    def _default_loss(self, collate: Collate) -> tuple[Callable[[Any, Any], Tensor], Method]:
+    def _default_loss(self, collate: Collate) -> Callable[[Any, Any], Tensor]:
         return _losses.default_loss(self, collate)
 
     def _parts(self) -> tuple[object, ...]:

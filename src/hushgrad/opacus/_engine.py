@@ -249,6 +249,7 @@ class PrivacyEngine:
             weights_sha256=digest,
             by_renyi=self.accountant.mechanism() == "rdp",
             others=self.accountant._others_in_weights() if digest else (),
+            independence="tested",
         )
 
     def is_compatible(

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from hushgrad import hf
 from hushgrad._data import Collate, PerPerson, check_held_out, dataset_size, grouping_of, rows_of
-from hushgrad._grads import Method
 from hushgrad.trl import _losses, _refusals
 
 _PERSON = "__hushgrad_person__"
@@ -83,8 +82,8 @@ class SFTTrainer(_Front, trl.SFTTrainer):  # type: ignore[misc]
     def __init__(self, *given: Any, **options: Any) -> None:
         super().__init__(trl.SFTTrainer, given, options)
 
-    def _default_loss(self, collate: Collate) -> tuple[Callable[[Any, Any], Tensor], Method]:
-        return partial(_losses.supervised, self.args), "auto"
+    def _default_loss(self, collate: Collate) -> Callable[[Any, Any], Tensor]:
+        return partial(_losses.supervised, self.args)
 
     def _task(self) -> str:
         return "supervised fine-tuning of a language model"
@@ -102,8 +101,8 @@ class DPOTrainer(_Front, trl.DPOTrainer):  # type: ignore[misc]
     def _training_collator(self) -> Collate:
         return partial(_losses.paired, super()._training_collator())
 
-    def _default_loss(self, collate: Collate) -> tuple[Callable[[Any, Any], Tensor], Method]:
-        return partial(_losses.preference, self.args, self.ref_model), "auto"
+    def _default_loss(self, collate: Collate) -> Callable[[Any, Any], Tensor]:
+        return partial(_losses.preference, self.args, self.ref_model)
 
     def _task(self) -> str:
         return "preference, by DPO"

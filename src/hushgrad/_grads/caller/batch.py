@@ -15,9 +15,8 @@ from hushgrad._grads.caller.loss_side import LossSide
 from hushgrad._grads.caller.outputs import sealed_in, tensors_in
 from hushgrad._grads.caller.padding import Arrangement, groups_in
 from hushgrad._grads.caller.sources import folded_alone, follow_batch, follow_unchecked, traced_back
-from hushgrad._grads.engine import Part
 from hushgrad._grads.recording.split_pass import SplitPass
-from hushgrad._grads.records.gradients import ExampleGradients
+from hushgrad._grads.records.gradients import ExampleGradients, Part
 from hushgrad._grads.records.kinds import Record
 from hushgrad._torch_private import without_interception
 

@@ -18,7 +18,7 @@ from hushgrad._grads.caller.losses import BuiltInLosses
 from hushgrad._grads.caller.outputs import Places, find_places, tensors_in, with_idle, with_padding
 from hushgrad._grads.caller.stand_in import mark_inputs, stand_in_losses
 from hushgrad._grads.checks.fixed_randomness import probing
-from hushgrad._grads.engine import Engine
+from hushgrad._grads.engine import ProvingEngine
 from hushgrad._grads.proof.flow import Flow
 from hushgrad._grads.proof.owners import UNEVEN, is_within, total
 from hushgrad._grads.proof.sites import mixing
@@ -50,7 +50,7 @@ class CallerEngine:
         self.mixed: set[Path] = set()  # the outputs that hold values of the whole batch, and have no gradient
         self._losses = BuiltInLosses()
         self._runner = PassRunner(layout, self._probe_losses, _collate, mark=mark_inputs)
-        self.engine = Engine(self._runner, "auto")
+        self.engine = ProvingEngine(self._runner)
 
     def record(self, inputs: Inputs, largest_size: int) -> tuple[Call, Places | None]:
         """Run the model. Where no process has more than one example, nothing has to be found."""

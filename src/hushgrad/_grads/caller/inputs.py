@@ -170,15 +170,8 @@ class Inputs:
     def all_items(self) -> Sequence[tuple["Inputs", int]]:
         return [(self, index) for index in range(self.size)]
 
-    @property
-    def fault(self) -> None:
-        """The program has collated the batch, and its loader has checked it."""
-
     def varied_items(self, count: int) -> Sequence[tuple["Inputs", int]]:
         return [(self, index) for index in self.varied(count)]
-
-    def rewind(self) -> None:
-        """torch's generators are the caller's own, and are left alone."""
 
     def varied(self, count: int) -> list[int]:
         return varied(range(self.size), count, self.lengths.__getitem__)

@@ -10,7 +10,6 @@ from torch import Tensor
 from hushgrad._errors import HushgradError
 from hushgrad._grads.caller.inputs import Inputs
 from hushgrad._grads.caller.outputs import Place, Places, sealed_in, tensors_in
-from hushgrad._grads.proof.batches import note_python_data
 from hushgrad._grads.proof.flow import Flow
 from hushgrad._grads.proof.owners import along, code
 from hushgrad._grads.recording.tape import is_tracked
@@ -21,7 +20,7 @@ from hushgrad._trees import spelled
 def mark_inputs(runner: object, flow: Flow, inputs: Inputs, items: Callable[[], Sequence[Any]]) -> None:
     """Give the arguments their owners."""
     found = inputs.leaves
-    note_python_data(flow, [found[path] for path in inputs.dims])
+    _note_python_data(flow, [found[path] for path in inputs.dims])
     for path, dim in inputs.dims.items():
         # Rows that share their memory, as expanded position ids do, are the same for all.
         if isinstance(value := found[path], Tensor) and (
@@ -89,3 +88,11 @@ class _Reduced(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor, None, None]:
         return ctx.gradient, None, None
+
+
+def _note_python_data(flow: Flow, values: Sequence[Any]) -> None:
+    """Data that is in no tensor cannot be followed."""
+    for value in values:
+        if not isinstance(value, Tensor):
+            flow.has_python_data = True
+            flow.doubts[f"the batch's data of type {type(value).__name__}, which is in no tensor"] = None

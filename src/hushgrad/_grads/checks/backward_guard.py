@@ -92,7 +92,7 @@ def _unchanged_data(parameters: Mapping[str, nn.Parameter]) -> Iterator[None]:
         for name in moved:
             parameters[name].data = before[name]
     if moved:
-        raise written_parameter(moved[0], "backward")
+        raise written_parameter(moved[0], "backward pass")
 
 
 class _WriteWatch(TorchDispatchMode):
@@ -115,7 +115,7 @@ class _WriteWatch(TorchDispatchMode):
                     for tensor in tree_leaves(args[place] if place < len(args) else kwargs.get(argument)):
                         if name := self._names.get(storage_of(tensor)):
                             if is_written:
-                                raise written_parameter(name, "backward")
+                                raise written_parameter(name, "backward pass")
                             copies.append((name, tensor, tensor.clone()))
             result = func(*args, **kwargs)
             changed = [
@@ -125,5 +125,5 @@ class _WriteWatch(TorchDispatchMode):
                 with without_dispatch_modes():
                     now.data.copy_(old)
         if changed:
-            raise written_parameter(changed[0][0], "backward")
+            raise written_parameter(changed[0][0], "backward pass")
         return result

@@ -42,12 +42,12 @@ class FixedRandomness(TorchDispatchMode):
     guard has not seen. With `wide`, torch's operators compute in that dtype where they would use a narrower one.
     """
 
-    def __init__(self, model: nn.Module, wide: torch.dtype | None = None) -> None:
+    def __init__(self, model: nn.Module, wide: torch.dtype | None = None, guards: bool = True) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.rounding = torch.finfo(torch.float64).eps
         self._wide, self._narrow = wide, [own for own in _FLOATS if wide and own.itemsize < wide.itemsize]
         self.widened: set[torch.dtype] = set()
-        self._parameters = storages_of(dict(model.named_parameters()))
+        self._parameters = storages_of(dict(model.named_parameters())) if guards else {}
         self.level = 0.5  # where in their range uniform draws fall
         self.drawn: set[str] = set()  # the kinds of draws that were made
         self._streams, self._has_used_streams = _other_streams(), False
@@ -75,7 +75,7 @@ class FixedRandomness(TorchDispatchMode):
         named = dict(zip(arguments, args, strict=False)) | (kwargs or {}) if written or draws else {}
         for target in _flat([named.get(argument) for argument in written]):
             if owner := self._parameters.get(storage_of(target)):
-                raise written_parameter(owner, "backward" if is_in_backward() else "forward")
+                raise written_parameter(owner, "backward pass" if is_in_backward() else "pass")
         # Only the operator sees the changed flags: torch refuses to read its older ones while they disagree.
         with exact_fp32() if multiplies else nullcontext():
             if draws:
@@ -155,6 +155,8 @@ def _without_chance(func: Any, name: str, named: dict[str, Any], level: float) -
     if kind == "bernoulli":
         chance = named.get("p", first[0] if name == kind else 0.5)
         return result.copy_(torch.as_tensor(chance) > 0)
+    if kind == "multinomial":
+        return result.copy_(first[0].argmax(-1, keepdim=True))
     if kind == "randperm":  # a rotation, so that no example is paired with itself
         return result.copy_(torch.arange(len(result)).roll(1))
     if kind == "normal" and not first:
@@ -171,12 +173,14 @@ def _without_chance(func: Any, name: str, named: dict[str, Any], level: float) -
 
 
 @contextmanager
-def probing(model: nn.Module, wide: torch.dtype | None = None) -> Iterator[FixedRandomness]:
+def probing(
+    model: nn.Module, wide: torch.dtype | None = None, guards: bool = True
+) -> Iterator[FixedRandomness]:
     """Enter `FixedRandomness`, and afterwards put back the random streams of torch, NumPy and Python."""
     devices = {parameter.device for parameter in model.parameters() if not parameter.is_cpu}
     kind = next((device.type for device in devices), "cuda")
     python_state, numpy_state = random.getstate(), np.random.get_state()
-    randomness = FixedRandomness(model, wide)
+    randomness = FixedRandomness(model, wide, guards)
     try:
         with (
             torch.random.fork_rng([device.index for device in devices], device_type=kind),

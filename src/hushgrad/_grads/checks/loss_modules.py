@@ -56,5 +56,8 @@ def _parts(value: object, names: Set[str]) -> list[object]:
     if inspect.ismodule(value) or inspect.isclass(value):
         return []
     parts = [own for name, own in getattr(value, "__dict__", {}).items() if name in names]
-    methods = (inspect.getattr_static(type(value), name, None) for name in sorted({*names, "__call__"}))
+    methods = (
+        inspect.getattr_static(type(value), name, None)
+        for name in sorted({*names, "__call__", "__getitem__"})
+    )
     return [*parts, *(MethodType(own, value) for own in methods if inspect.isfunction(own))]

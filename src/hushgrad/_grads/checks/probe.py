@@ -18,7 +18,6 @@ from hushgrad._grads.checks.sketches import (
     other_gradient,
     plain_sketch,
     same_losses,
-    sink_for,
     sketch,
     tolerances,
 )
@@ -179,7 +178,7 @@ class _Probe:
     def _run(self, items: Sequence[Any], axes: Axes, intercept: bool = True, backward: bool = True) -> Pass:
         self._randomness.rewind()
         runner, size = self._runner, len(items)
-        tape = Tape(size, self._form, dict(axes), sink=sink_for(runner, size if intercept else 1))
+        tape = Tape(size, self._form, dict(axes))
         return runner.run(runner.collate(items), tape, intercept=intercept, backward=backward)
 
     def _each_alone(self) -> list[Sketch]:
@@ -194,7 +193,7 @@ class _Probe:
             batch = runner.collate(items)
             flow = runner.flow_over(batch, len(items), lambda: items)
             sites = Sites(flow, {**known, **settled})
-            tape = Tape(len(items), self._form, {}, sites, sink=sink_for(runner, len(items)))
+            tape = Tape(len(items), self._form, {}, sites)
             result = runner.run(batch, tape, flow=flow)
             if not self._ranks.any(bool(sites.corrections)):
                 break

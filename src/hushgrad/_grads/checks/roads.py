@@ -22,7 +22,6 @@ from hushgrad._grads.checks.trials import (
 from hushgrad._grads.checks.writes import ExtraStates, Write, first_difference
 from hushgrad._grads.proof.escapes import Escape, Escapes
 from hushgrad._grads.recording.passes import PassRunner
-from hushgrad._torch_private import own_buffers
 
 _KEEPS_STATE = (
     "The model or the loss keeps a value from one pass and uses it in the next{where}, so each example would "
@@ -54,13 +53,6 @@ class Roads:
         self.is_checked = False
         self._has_skipped = False  # whether a step went without a pass, before any write was known
         self._is_fresh = False  # whether no pass has been heard of since the first check
-
-    @property
-    def needs_pass(self) -> bool:
-        """Whether a step without examples must run a pass too, to make its writes."""
-        if self._pending is not None or self.is_checked:
-            return self._pending is None and bool(self._harmless)
-        return any(map(own_buffers, self._runner.layout.modules.values()))
 
     @property
     def has_news(self) -> bool:

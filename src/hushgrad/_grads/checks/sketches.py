@@ -1,6 +1,6 @@
 """Comparing passes by their losses and a small projection of their gradients."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -8,10 +8,8 @@ from torch import Tensor
 
 from hushgrad._grads.checks.fixed_randomness import FixedRandomness
 from hushgrad._grads.recording.passes import Pass, PassRunner
-from hushgrad._grads.recording.tape import Source
-from hushgrad._grads.records.gradients import ExampleGradients, WeightedGradients
+from hushgrad._grads.records.gradients import WeightedGradients
 from hushgrad._precision import full_precision, wide_dtype
-from hushgrad._torch_private import without_dispatch_modes, without_torch_function
 
 # By the coarsest rounding in the pass: the relative tolerances for losses and for gradients. Gradients get
 # more, since a batch and a single example round differently and may fall on either side of a ReLU's kink.
@@ -38,50 +36,9 @@ class Sketch:
         return float(sum(squares, self.losses.sum().cpu().double() * 0).sqrt())
 
 
-class Sketcher:
-    """A tape's sink that sketches each example's part of each record, and frees the record. A sketch is linear."""
-
-    def __init__(self, examples: int) -> None:
-        self._parts: list[dict[str, Tensor]] = [{} for _ in range(examples)]
-        self._spoilt = torch.zeros(examples, dtype=torch.bool, device="cpu")
-
-    def __call__(self, source: Source) -> None:
-        tape, records = source.tape, source.take()
-        with without_dispatch_modes(), without_torch_function():
-            for index, parts in enumerate(self._parts) if records and not tape.failure else ():
-                losses = torch.zeros(len(self._parts), device=records[0].tensors[0].device)
-                gradients = ExampleGradients(losses, {source.parameters[0]: records}, tape.form)
-                own = _sketch(tape.parameters, gradients, [float(i == index) for i in range(len(losses))])
-                self._spoilt |= own.losses.isnan()
-                parts |= {name: part + parts.get(name, 0) for name, part in own.parts.items()}
-
-    def weighted(self, losses: Tensor, weights: Sequence[float]) -> Sketch:
-        losses = losses.cpu().double()
-        losses = losses.masked_fill(self._spoilt | ~losses.isfinite(), torch.nan)
-        counted = [0.0 if loss.isnan() else weight for loss, weight in zip(losses, weights, strict=True)]
-        parts = {
-            name: torch.stack([w * own[name] for w, own in zip(counted, self._parts, strict=True)]).sum(0)
-            for name in self._parts[0]
-        }
-        return Sketch(losses, parts)
-
-
-def sink_for(runner: PassRunner, examples: int) -> Sketcher | None:
-    """For a pass that is only sketched, and whose records have that many `examples`."""
-    return Sketcher(examples) if runner.recompute else None
-
-
 def sketch(runner: PassRunner, result: Pass, weights: Sequence[float]) -> Sketch:
     """Of the weighted sum of the examples' gradients."""
-    sink, gradients = result.tape.sink, result.gradients()
-    if isinstance(sink, Sketcher):
-        return sink.weighted(result.losses, weights)
-    return _sketch(runner.layout.parameters(), gradients, weights)
-
-
-def _sketch(
-    parameters: Mapping[str, Tensor], gradients: ExampleGradients, weights: Sequence[float]
-) -> Sketch:
+    parameters, gradients = runner.layout.parameters(), result.gradients()
     device = gradients.losses.device
     used = [(name, own) for name, own in parameters.items() if name in gradients.records]
     # A huge weight belongs to a tiny gradient, which then needs all its digits.

@@ -16,7 +16,6 @@ from hushgrad._grads.checks.fixed_randomness import probing
 from hushgrad._grads.checks.python_state import PythonState
 from hushgrad._grads.checks.sketches import (
     Sketch,
-    Sketcher,
     other_gradient,
     plain_sketch,
     same_losses,
@@ -28,7 +27,7 @@ from hushgrad._grads.proof.flow import Flow
 from hushgrad._grads.proof.memory import Memory
 from hushgrad._grads.proof.owners import STALE
 from hushgrad._grads.recording.passes import PassRunner
-from hushgrad._grads.recording.tape import Source, Tape
+from hushgrad._grads.recording.tape import Tape
 
 _Result = TypeVar("_Result")
 
@@ -102,12 +101,11 @@ def run_trial(runner: PassRunner, trial: Trial) -> Outcome:
         batch = runner.collate(trial.items)
         flow = runner.flow_over(batch, len(trial.items), lambda: trial.items, trial.memory)
         flow.escapes, flow.keeps_digests = trial.escapes or Escapes(), True
-        sink = _StaleWatch(flow, trial.measures) if runner.recompute else None
-        tape = Tape(len(trial.items), "auto", {}, sink=sink)
+        tape = Tape(len(trial.items), "auto", {})
         result = runner.run(batch, tape, intercept=False, flow=flow, backward=trial.backward)
         digest = flow.facts(result.losses).digest, flow.backward_digest
         results = [result.losses, *(own for source in result.tape.sources.values() for own in source.tensors)]
-        is_stale = _any_stale(flow, results) or bool(sink and sink.is_stale)
+        is_stale = _any_stale(flow, results)
         sketch = plain_sketch(runner, result) if trial.measures else None
         result.tape.clear()
     return Outcome(
@@ -124,20 +122,6 @@ def run_trial(runner: PassRunner, trial: Trial) -> Outcome:
 
 def _any_stale(flow: Flow, tensors: Iterable[torch.Tensor]) -> bool:
     return any(flow.facts(own).owners & STALE for own in tensors)
-
-
-class _StaleWatch(Sketcher):
-    """A trial's sink. It looks at each gradient before that is freed, and sketches it only if it `measures`."""
-
-    def __init__(self, flow: Flow, measures: bool) -> None:
-        super().__init__(1)
-        self._flow, self._measures, self.is_stale = flow, measures, False
-
-    def __call__(self, source: Source) -> None:
-        self.is_stale |= _any_stale(self._flow, source.tensors)
-        if self._measures:
-            super().__call__(source)
-        source.take()
 
 
 def attempted(trial: Trial) -> Plan[Outcome | None]:

@@ -1,46 +1,54 @@
 """The user's loss under Dynamo, and the decision to leave it for the eager path."""
 
-import functools
 import itertools
 import types
 import warnings
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from hushgrad._grads.compiled.graph import Graph, Request, Unchecked
-from hushgrad._grads.compiled.tracing import Untraceable, as_losses, trace_pass
-from hushgrad._grads.fast_path import Examples, FastPath
-from hushgrad._grads.proof.batches import tensors_of
-from hushgrad._grads.recording.passes import Pass, PassRunner
+from hushgrad._devices import upload
+from hushgrad._grads.compiled.tracing import Trace, Untraceable, as_losses, trace_pass
+from hushgrad._grads.lockstep.passes import Runner
+from hushgrad._grads.lockstep.stack import Shared, Stack, put_together
+from hushgrad._grads.recording.tape import Tape
+from hushgrad._grads.records.combining import wants_dense
 from hushgrad._grads.records.gradients import ExampleGradients
-from hushgrad._torch_compiler import allow_to_vary, cause_of, inductor, strict_guards
+from hushgrad._grads.records.kinds import Outer, Record
+from hushgrad._torch_compiler import allow_to_vary, cause_of, inductor, stacked_stand_ins, strict_guards
 from hushgrad._torch_private import has_gradient_hook
 
 _numbers = itertools.count()
 
 
-def _losses(losses_of: Any, batch: Any) -> Tensor:
-    return as_losses(losses_of(batch))  # type: ignore[no-any-return]
+def _losses(losses_of: Any, batch: Any, examples: Tensor) -> Tensor:
+    return as_losses(losses_of(batch), examples)  # type: ignore[no-any-return]
+
+
+@dataclass
+class _Request:
+    """One call of the compiled function. Dynamo is shown a batch of zeros, and its graph is given the examples."""
+
+    tape: Tape
+    stacked: Mapping[int, Tensor]  # by the id of the zeros that stand for it
+    gradients: ExampleGradients | None = None
 
 
 class CompiledPath:
     """Compiles a graph for each form of batch and each set of Python values that it meets.
 
-    With `sizes_vary`, the first graph already takes a batch of any size. With `is_seeded`, graphs draw the same random
-    numbers as an eager pass, which is a little slower. With `cuda_graphs`, Inductor replays them on a GPU.
+    With `sizes_vary`, the first graph already takes any number of examples. With `is_seeded`, graphs draw the same
+    random numbers as an eager pass, which is a little slower. With `cuda_graphs`, Inductor replays them on a GPU.
     """
 
-    def __init__(self, runner: PassRunner, sizes_vary: bool, is_seeded: bool, cuda_graphs: bool) -> None:
+    def __init__(self, runner: Runner, sizes_vary: bool, is_seeded: bool, cuda_graphs: bool) -> None:
         self._runner, self._sizes_vary, self._is_seeded = runner, sizes_vary, is_seeded
         self._cuda_graphs = cuda_graphs
         self.is_on, self.graphs, self.passes = True, 0, 0
-        self.has_missed = (
-            False  # whether no graph fitted the latest batch, as when a Python value has changed
-        )
-        self._failure = runner.layout.obstacle_to_compiling()
         self.reset()
 
     def reset(self) -> None:
@@ -49,63 +57,97 @@ class CompiledPath:
         function = types.FunctionType(code, _losses.__globals__)
         self._function = torch.compile(function, backend=self._compile, fullgraph=True)
 
-    def takes(self, examples: Examples) -> bool:
-        """The same on all processes. A batch of one would need a graph of its own, so none may have one."""
-        return self.is_on and examples.largest_size > min(2, self._runner.layout.ranks.size)
-
-    def run(
-        self, examples: Examples, fast_path: FastPath, checked: Pass | None = None
-    ) -> ExampleGradients | None:
-        """None if, on any process, an eager pass must be `checked` first, or if this path has now been given up."""
-        ranks, gradients = self._runner.layout.ranks, None
-        if checked and checked.writes:
-            self._failure = self._failure or f"the pass writes to {next(iter(checked.writes))!r}"
-        if is_tried := not self._failure and bool(checked or fast_path.covers(examples)):
-            gradients = self._attempt(examples, fast_path, checked is not None)
-        self.has_missed = is_tried and gradients is None
-        if not ranks.any(gradients is None):
-            self.passes += 1
-            return gradients
-        if checked and (cause := ranks.first(self._failure)):
-            self.is_on = False
-            warnings.warn(f"The step is not compiled, and runs eagerly, because {cause}.", stacklevel=2)
-        return None
-
-    def _attempt(self, examples: Examples, fast_path: FastPath, is_checked: bool) -> ExampleGradients | None:
-        runner, layout, batch = self._runner, self._runner.layout, examples.batch
-        tape = fast_path.new_tape(examples)
+    def run(self, stack: Stack, tape: Tape) -> ExampleGradients | None:
+        """None if the pass must run eagerly."""
+        layout = self._runner.layout
         tape.parameters = layout.parameters(look_again=False)
-        if any(has_gradient_hook(own) for own in tape.parameters.values() if own.requires_grad):
+        # A single example would need a graph of its own.
+        if not self.is_on or len(stack) < 2 or any(map(has_gradient_hook, tape.parameters.values())):
             return None
-        for tensor in tensors_of(batch):
-            allow_to_vary(tensor, range(tensor.dim() if examples.padded_to else self._sizes_vary))
-        flow = functools.partial(runner.flow_over, batch, tape.batch, examples.all_items)
-        request = self._request = Request(tape, layout.module, flow, is_checked)
-        examples.rewind()
         try:
-            with layout.unwrapped(), strict_guards(), torch.enable_grad():
-                self._function(runner.losses_of, batch)
-        except Unchecked:
-            return None
+            if obstacle := layout.obstacle_to_compiling():
+                raise Untraceable(obstacle)
+            gradients = self._call(stack, tape)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # one in the user's own code is raised by the eager pass
-            self._failure = cause_of(error, Untraceable)
+            cause, self.is_on = cause_of(error, Untraceable), False
+            warnings.warn(f"The step is not compiled, and runs eagerly, because {cause}.", stacklevel=2)
             return None
+        self.passes += 1
+        return gradients
+
+    def _call(self, stack: Stack, tape: Tape) -> ExampleGradients:
+        layout, leaves, stacked = self._runner.layout, [], {}
+        for place, column in enumerate(stack.columns):
+            if isinstance(column, Tensor):
+                leaves.append(
+                    zeros := torch.zeros(column.shape[1:], dtype=column.dtype, device=layout.device)
+                )
+                stacked[id(zeros)] = upload(column.contiguous(), layout.device)
+                allow_to_vary(zeros, stack.varying.get(place, ()))
+            elif isinstance(column, Shared):
+                leaves.append(column.value)
+            else:
+                raise Untraceable(
+                    "the batch holds flat ids, or a Python value that differs among the examples"
+                )
+        examples = torch.empty(len(stack), 0, device=layout.device)
+        allow_to_vary(examples, [0] * (self._sizes_vary or bool(stack.varying)))
+        request = self._request = _Request(tape, stacked)
+        try:
+            with layout.unwrapped(), strict_guards(), torch.enable_grad():
+                self._function(self._runner.losses_of, put_together(stack.structure, leaves), examples)
         finally:
             del self._request
         if request.gradients is None:
-            self._failure = "torch.compile is turned off"
-            return None
-        fast_path.doubts |= request.doubts
+            raise Untraceable("torch.compile is turned off")
         return request.gradients
 
-    def _compile(self, forward: fx.GraphModule, inputs: Sequence[Any]) -> Graph:
+    def _compile(self, forward: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         """Dynamo's backend."""
-        tape = self._request.tape
-        trainable = {id(own): name for name, own in tape.parameters.items() if own.requires_grad}
-        names = {place: trainable[id(own)] for place, own in enumerate(inputs) if id(own) in trainable}
-        trace = trace_pass(forward, names, tape.blank())
+        request = self._request
+        trainable = {
+            id(parameter): name
+            for name, parameter in request.tape.parameters.items()
+            if parameter.requires_grad
+        }
+        names = {place: trainable[id(value)] for place, value in enumerate(inputs) if id(value) in trainable}
+        of_batch = [place for place, value in enumerate(inputs) if id(value) in request.stacked]
+        if any(
+            getattr(value, "requires_grad", False) for place, value in enumerate(inputs) if place not in names
+        ):
+            raise Untraceable("a tensor outside the model requires a gradient")
+        trace = trace_pass(forward, names, of_batch, request.tape.blank(), self._runner)
         self.graphs += 1
-        kernels = inductor(trace.graph, inputs, self._is_seeded, self._cuda_graphs)
-        return Graph(trace, kernels, names, lambda: self._request)
+        examples = stacked_stand_ins(inputs, {place: trace.stand_ins[place] for place in of_batch})
+        kernels = inductor(trace.graph, examples, self._is_seeded, self._cuda_graphs)
+        return lambda *values: self._run_graph(trace, kernels, names, of_batch, list(values))
+
+    def _run_graph(
+        self,
+        trace: Trace,
+        kernels: Callable[..., Any],
+        names: Mapping[int, str],
+        of_batch: Sequence[int],
+        inputs: list[Any],
+    ) -> tuple[Tensor]:
+        """What Dynamo calls in place of the user's code."""
+        request, tape = self._request, self._request.tape
+        for place, name in names.items():
+            if inputs[place] is not tape.parameters[name]:
+                raise Untraceable(f"the pass reads parameter {name!r} from another place than before")
+        for place in of_batch:
+            inputs[place] = request.stacked[id(inputs[place])]
+        with torch.no_grad(), torch.autocast(self._runner.layout.device.type, enabled=False):
+            outputs = kernels(*inputs)
+            records: dict[str, list[Record]] = defaultdict(list)
+            for name, record in trace.records(outputs):
+                # The graph's forms were chosen for the length that it was traced at.
+                if isinstance(record, Outer) and wants_dense(record.tokens, *record.split, tape.form):
+                    record = record.multiplied_out(tape.narrow)
+                records[name].append(record)
+            request.gradients = ExampleGradients(
+                trace.losses(outputs), records, tape.form, trace.bundles(outputs)
+            )
+        return (request.gradients.losses,)

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple, TypeAlias
 
@@ -10,14 +11,24 @@ from torch import SymInt, Tensor, fx
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
-from hushgrad._grads.proof.operators import operator_of, tensors_in
+from hushgrad._grads.compiled.symbolic import Symbolic
+from hushgrad._grads.lockstep import shims, tracking
+from hushgrad._grads.lockstep.level import running
+from hushgrad._grads.lockstep.passes import Runner
 from hushgrad._grads.recording.intercept import intercept
 from hushgrad._grads.recording.passes import one_loss_each
 from hushgrad._grads.recording.tape import SOURCE, Source, Tape, is_tracked
 from hushgrad._grads.records.combining import bundle_small
 from hushgrad._kernels import products_for
 from hushgrad._torch_compiler import CHECKPOINT, traced
-from hushgrad._torch_private import TorchDispatchMode, is_intercepting, tree_map_only
+from hushgrad._torch_private import (
+    TorchDispatchMode,
+    is_intercepting,
+    operator_arguments,
+    operator_name,
+    tree_leaves,
+    tree_map_only,
+)
 
 # It makes a value from the outputs of a graph.
 Builder: TypeAlias = Callable[[Sequence[Any]], Any]
@@ -28,71 +39,103 @@ class Untraceable(Exception):
 
 
 class Trace(NamedTuple):
-    """`graph` takes the inputs of Dynamo's graph, and the builders take its outputs."""
+    """`graph` takes the inputs of Dynamo's graph with the batch's stacked, and the builders take its outputs."""
 
     graph: fx.GraphModule
-    results: Builder  # those of Dynamo's graph
+    stand_ins: Sequence[Any]
     losses: Builder
     records: Builder  # each with its parameter's name
     bundles: Builder
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
-def as_losses(losses: Tensor) -> Tensor:
-    """Marks the losses among all that a graph computes."""
-    return losses
+def as_losses(losses: Tensor, examples: Tensor) -> Tensor:
+    """Marks the losses among all that a graph computes. `examples` has a row for each, and no values."""
+    return losses.clone()
 
 
-def trace_pass(forward: fx.GraphModule, names: Mapping[int, str], tape: Tape) -> Trace:
-    """`names` are the trainable parameters, by their places among the inputs. `tape` has the sites' axes."""
-    stand_ins = [node.meta["example_value"] for node in forward.graph.find_nodes(op="placeholder")]
-    builders: dict[str, Any] = {}
-    for module in (own for own in forward.modules() if isinstance(own, fx.GraphModule)):
-        if node := next((own for own in module.graph.nodes if own.meta.get("unbacked_bindings")), None):
+def trace_pass(
+    forward: fx.GraphModule, names: Mapping[int, str], of_batch: Sequence[int], tape: Tape, runner: Runner
+) -> Trace:
+    """`names` are the trainable parameters, and `of_batch` the batch's tensors, by their places among the inputs."""
+    for module in (module for module in forward.modules() if isinstance(module, fx.GraphModule)):
+        if node := next((node for node in module.graph.nodes if node.meta.get("unbacked_bindings")), None):
             raise Untraceable(f"{node.name} gives a size or a number that depends on the data")
+    [marker] = forward.graph.find_nodes(op="call_function", target=as_losses)
+    if list(forward.graph.output_node().all_input_nodes) != [marker]:
+        raise Untraceable("the pass keeps a tensor for later")
+    placeholders = list(forward.graph.find_nodes(op="placeholder"))
+    stand_ins, counter = (
+        [node.meta["example_value"] for node in placeholders],
+        placeholders.index(marker.args[1]),
+    )
+    for place in of_batch:
+        stand_ins[place] = stand_ins[place].new_empty(stand_ins[counter].shape[0], *stand_ins[place].shape)
+    builders: dict[str, Any] = {}
 
     def whole(*inputs: Any) -> list[Any]:
-        results, losses = _forward_and_backward(forward, inputs, names, tape)
+        tape.batch = inputs[counter].shape[0]
+        losses = _forward_and_backward(forward, inputs, names, of_batch, tape, runner)
         outputs: dict[int, tuple[int, Any]] = {}
-        builders["results"], builders["losses"] = _builder(results, outputs), _builder(losses, outputs)
+        builders["losses"] = _builder(losses, outputs)
         records = {name: kept for name, source in tape.sources.items() if (kept := source.take())}
         if tape.failure:
             raise Untraceable(tape.failure.text)
         # Each output costs the host some time, so small records are joined within the graph.
         single = {name: kept for name, kept in records.items() if len(kept) == 1}
-        products = {own.device: products_for(own.device) for own in tensors_in(inputs)}
+        products = {tensor.device: products_for(tensor.device) for tensor in _tensors_in(inputs)}
         with torch.autocast(losses.device.type, enabled=False):
             bundles = tuple(bundle_small(single, dict.fromkeys(single, 0), tape.form, products))
         joined = {name for bundle in bundles for name in bundle.sizes}
-        loose = tuple((name, own) for name, kept in records.items() for own in kept if name not in joined)
+        loose = tuple(
+            (name, record) for name, kept in records.items() for record in kept if name not in joined
+        )
         builders["records"], builders["bundles"] = _builder(loose, outputs), _builder(bundles, outputs)
         return [value for _, value in outputs.values()]
 
     graph = traced(whole, stand_ins)
     _require_unwritten_inputs(graph)
-    return Trace(graph, **builders)
+    return Trace(graph, stand_ins, **builders)
 
 
 def _forward_and_backward(
-    forward: fx.GraphModule, inputs: Sequence[Any], names: Mapping[int, str], tape: Tape
-) -> tuple[Any, Tensor]:
-    own = list(tree_map_only(Tensor, Tensor.detach, inputs))
+    forward: fx.GraphModule,
+    inputs: Sequence[Any],
+    names: Mapping[int, str],
+    of_batch: Sequence[int],
+    tape: Tape,
+    runner: Runner,
+) -> Tensor:
+    values = list(tree_map_only(Tensor, Tensor.detach, inputs))
     for place, name in names.items():
-        setattr(own[place].requires_grad_(), SOURCE, tape.sources.setdefault(name, Source(tape, (name,))))
-    # The batch's size is the losses' length, which must be taken from an input to be known from the start.
-    [marker] = forward.graph.find_nodes(op="call_function", target=as_losses)
-    sizes = [size for tensor in tensors_in(own) for size in tensor.shape if isinstance(size, SymInt)]
-    length = marker.meta["example_value"].numel()
-    tape.batch = next((size for size in sizes if str(size) == str(length)), None) or int(length)
-    with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
-        results = (running := _Running(forward)).intercepted(*own)
-        losses, tape.in_backward = one_loss_each(running.losses, tape.batch), True
-        with torch.autocast(losses.device.type, enabled=False):
+        setattr(values[place].requires_grad_(), SOURCE, tape.sources.setdefault(name, Source(tape, (name,))))
+    lockstep = runner.new_pass(tape.batch, mode=Symbolic)
+    tape.in_lockstep = partial(tracking.record, lockstep)
+    shims.operators.add_kernels(runner.layout.device.type)
+    with (
+        shims.installed(),
+        torch.enable_grad(),
+        torch.autograd.set_multithreading_enabled(False),
+        running(lockstep, True),
+    ):
+        for place in of_batch:
+            values[place] = lockstep.apart(values[place])
+        with lockstep.mode():
+            (interpreter := _Running(forward)).intercepted(*values)
+            losses = one_loss_each(interpreter.losses, 1)
+        with lockstep, torch.autocast(losses.device.type, enabled=False):
+            losses, tape.in_backward = tracking.stacked(lockstep, losses)[:, 0], True
             losses.backward(torch.ones_like(losses))
+    if lockstep.failure:
+        raise lockstep.failure
     for place, name in names.items():
-        if own[place].grad is not None:
-            raise Untraceable(f"parameter {name!r} gets a gradient from an operation without a rule")
-    return results, losses
+        if values[place].grad is not None:
+            raise Untraceable(f"parameter {name!r} gets a gradient from an operation that was not recorded")
+    return losses.detach()
+
+
+def _tensors_in(values: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
 
 
 class _Running(fx.Interpreter):
@@ -110,14 +153,15 @@ class _Running(fx.Interpreter):
             self.losses = args[0]
         elif target is CHECKPOINT:
             return _checkpointed(*args)
-        return target(*args, **kwargs)
+        patched = next((new for new, old in tracking.REPLACED.items() if old is target), target)
+        return patched(*args, **kwargs)
 
 
 class _Intercepting(TorchFunctionMode):
     """The stand-ins of a trace have a class of their own, so they cannot be given the one that intercepts."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if is_intercepting() and any(map(is_tracked, tensors_in([*args, *(kwargs or {}).values()]))):
+        if is_intercepting() and any(map(is_tracked, _tensors_in([*args, *(kwargs or {}).values()]))):
             with self:
                 return intercept(None, func, types, args, kwargs)
         return func(*args, **(kwargs or {}))
@@ -150,7 +194,7 @@ class _SameDraws(TorchDispatchMode):
             self._draws.append(tree_map_only(Tensor, Tensor.clone, result))
             return result
         result = tree_map_only(Tensor, Tensor.clone, self._draws[self._count - 1])
-        return args[0].copy_(result) if operator_of(func).written else result
+        return args[0].copy_(result) if _writes(func) else result
 
 
 def _builder(value: Any, outputs: dict[int, tuple[int, Any]]) -> Builder:
@@ -171,9 +215,13 @@ def _builder(value: Any, outputs: dict[int, tuple[int, Any]]) -> Builder:
 
 def _require_unwritten_inputs(graph: fx.GraphModule) -> None:
     def memory(node: Any) -> set[object]:
-        return {own.untyped_storage() for own in tensors_in([node.meta.get("val")])}
+        return {own.untyped_storage() for own in _tensors_in([node.meta.get("val")])}
 
     inputs = set().union(*map(memory, graph.graph.find_nodes(op="placeholder")))
     for node in graph.graph.nodes:
-        if hasattr(node.target, "tags") and operator_of(node.target).written and memory(node) & inputs:
-            raise Untraceable(f"{operator_of(node.target).name} changes the batch or the model in place")
+        if hasattr(node.target, "tags") and _writes(node.target) and memory(node) & inputs:
+            raise Untraceable(f"{operator_name(node.target)} changes the batch or the model in place")
+
+
+def _writes(operator: Any) -> bool:
+    return any(is_written for _, is_written in operator_arguments(operator))

@@ -82,15 +82,6 @@ class Escapes:
     def count(self) -> int:
         return self._rounds.total()
 
-    def rewinder(self) -> Callable[[], None]:
-        """A function that counts the lines' rounds from here again, for a part of the pass that is repeated."""
-        rounds = self._rounds.copy()
-
-        def rewind() -> None:
-            self._rounds = rounds.copy()
-
-        return rewind
-
     @contextlib.contextmanager
     def ignored(self) -> Iterator[None]:
         """For a call that is known to use the values that it reads for nothing but checks or text."""

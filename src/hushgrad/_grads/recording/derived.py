@@ -31,8 +31,9 @@ def derive(
     args: Sequence[Any],
     kwargs: dict[str, Any],
     mark: Callable[[Tensor, Source], None],
+    call: Callable[..., Any] | None = None,
 ) -> Any:
-    """Run `func`, and `mark` each result that depends on the tracked arguments with a source of its own."""
+    """Run `func`, through `call` if given, and `mark` each result that depends on a tracked argument with a source."""
     values, structure = tree_flatten((args, kwargs))
     tracked, parents, leaves = [], [], []
     for position, value in enumerate(values):
@@ -45,7 +46,7 @@ def derive(
     args, kwargs = tree_unflatten(values, structure)
     # This small graph is differentiated on its own, so activation checkpointing must not take it over.
     with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
-        result = func(*args, **kwargs)
+        result = (call or func)(*args, **kwargs)
 
     names = tuple(sorted({name for parent in parents for name in parent.parameters}))
     outputs, structure = tree_flatten(result)

@@ -50,7 +50,7 @@ def intercept(cls: object, func: Any, types: object, args: Any = (), kwargs: Any
         return _record(func, name, args, kwargs) if recording else func(*args, **kwargs)
 
 
-class _Tracked(nn.Parameter):
+class Tracked(nn.Parameter):
     """The class of a trainable parameter during a pass."""
 
     __torch_function__: Any = classmethod(intercept)
@@ -62,18 +62,18 @@ class _Derived(Tensor):
     __torch_function__: Any = classmethod(intercept)
 
 
-TRACKED_TYPES = frozenset({_Tracked, _Derived})
-_ORDINARY: dict[type, Any] = {_Tracked: nn.Parameter, _Derived: Tensor}
+TRACKED_TYPES = frozenset({Tracked, _Derived})
+_ORDINARY: dict[type, Any] = {Tracked: nn.Parameter, _Derived: Tensor}
 
 
 def is_derived(value: object) -> bool:
-    return isinstance(value, _Derived)
+    return type(value) is _Derived
 
 
-def _mark(tensor: Tensor, source: Source) -> None:
+def mark(tensor: Tensor, source: Source) -> None:
     setattr(tensor, SOURCE, source)
     if not is_tracing():
-        tensor.__class__ = _Derived if source.is_derived else _Tracked
+        tensor.__class__ = _Derived if source.is_derived else Tracked
     if source.is_derived:
         source.tape.derived.append(weakref.ref(tensor))
 
@@ -101,14 +101,16 @@ def _record(func: Callable[..., Any], name: str, args: Sequence[Any], kwargs: di
         operands.append((tensor.dim(), source and source.is_derived))
     if tape is None:
         return func(*args, **kwargs)
-    if (_is_in_place(name) or kwargs.get("inplace")) and (changed := source_of(tensors[0])):
+    if (is_in_place(name) or kwargs.get("inplace")) and (changed := source_of(tensors[0])):
         if changed.is_derived:
             _unmark(tensors[0])  # its link would no longer describe it
         return func(*args, **kwargs)
-    if not untracked and func not in SPREADING:
-        return derive(func, args, kwargs, _mark)
-
     site = Site(name, parameters, tuple(operands), has_derived)
+    if tape.in_lockstep:
+        return tape.in_lockstep(tape, site, func, args, kwargs, tensors)
+    if not untracked and func not in SPREADING:
+        return derive(func, args, kwargs, mark)
+
     tape.sites.add(site)
     try:
         if name == "__setitem__":
@@ -118,7 +120,7 @@ def _record(func: Callable[..., Any], name: str, args: Sequence[Any], kwargs: di
         if (axis := tape.axes.get(site)) is None:
             if site not in tape.axes:
                 raise Unsupported(f"goes through {name} in a way that the probe has not seen")
-            result = derive(func, args, kwargs, _mark)
+            result = derive(func, args, kwargs, mark)
         elif (rule := RULES.get(func)) is None:
             raise Unsupported(
                 f"goes through {name}, which has no rule (hushgrad.register_rule adds one)", Remedy.ADD_RULE
@@ -135,16 +137,14 @@ def _record(func: Callable[..., Any], name: str, args: Sequence[Any], kwargs: di
 
 
 @cache
-def _is_in_place(name: str) -> bool:
+def is_in_place(name: str) -> bool:
     return name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
 
 
 def _preview(func: Callable[..., Any], name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     args, kwargs = tree_map_only(Tensor, plain, (args, kwargs))
     return (
-        func(
-            args[0].clone() if _is_in_place(name) or name.startswith("__i") else args[0], *args[1:], **kwargs
-        )
+        func(args[0].clone() if is_in_place(name) or name.startswith("__i") else args[0], *args[1:], **kwargs)
         if args
         else func(**kwargs)
     )
@@ -197,7 +197,7 @@ def tracking(tape: Tape, intercepting: bool) -> Iterator[Track]:
         if intercepting and has_gradient_hook(parameter):
             tape.fail([name], "has a gradient hook, which needs its whole gradient", Remedy.REMOVE_HOOK)
         elif intercepting and type(parameter) is nn.Parameter:
-            _mark(parameter, source)
+            mark(parameter, source)
 
     try:
         yield track

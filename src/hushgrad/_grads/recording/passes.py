@@ -1,6 +1,5 @@
-"""One forward and backward pass, onto a tape."""
+"""One forward and backward pass over a whole batch, onto a tape, for the Opacus front."""
 
-import functools
 import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -10,17 +9,14 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from hushgrad._errors import HushgradError, SettingError
+from hushgrad._errors import HushgradError
 from hushgrad._grads.causes import Cause, Remedy
 from hushgrad._grads.checks.backward_guard import BackwardGuard
 from hushgrad._grads.checks.buffers import restored_buffers
-from hushgrad._grads.checks.fixed_randomness import probing
 from hushgrad._grads.checks.forward_guard import ForwardGuard
-from hushgrad._grads.checks.loss_modules import held_by, loss_modules
 from hushgrad._grads.checks.members import unchanged_members
 from hushgrad._grads.checks.python_state import PythonState
 from hushgrad._grads.checks.writes import Write
-from hushgrad._grads.proof.batches import mark_batch
 from hushgrad._grads.proof.conversions import Conversions
 from hushgrad._grads.proof.flow import Flow
 from hushgrad._grads.proof.memory import Memory
@@ -31,7 +27,6 @@ from hushgrad._grads.recording.out_of_memory import advising_on_pass
 from hushgrad._grads.recording.tape import Tape
 from hushgrad._grads.records.gradients import ExampleGradients
 from hushgrad._grads.records.held import HeldSums
-from hushgrad._torch_private import own_parameters
 
 
 class Votes(Protocol):
@@ -39,6 +34,9 @@ class Votes(Protocol):
 
     size: int
 
+    @property
+    def is_severed(self) -> bool: ...
+    def together(self) -> AbstractContextManager[None]: ...
     def raise_if_peer_failed(self) -> None: ...
     def any(self, condition: bool) -> bool: ...
     def first(self, message: str | None) -> str | None: ...
@@ -56,9 +54,14 @@ class ModelLayout(Protocol):
     """Where the model lives. Every process runs the same passes, in the same order."""
 
     module: nn.Module
+    served_tables: set[str]
 
     @property
     def ranks(self) -> Votes: ...
+    @property
+    def peers(self) -> Votes: ...
+    @property
+    def is_sharded(self) -> bool: ...
     @property
     def device(self) -> torch.device: ...
     @property
@@ -105,12 +108,6 @@ class Pass:
         return gradients
 
 
-def _mark_collated(runner: "PassRunner", flow: Flow, batch: Any, items: Callable[[], Sequence[Any]]) -> None:
-    read = functools.cache(items)
-    with probing(runner.layout.module):
-        mark_batch(flow, batch, lambda index: runner.collate([read()[index]]))
-
-
 @dataclass(frozen=True)
 class PassRunner:
     """Runs the user's loss forward and backward."""
@@ -118,27 +115,11 @@ class PassRunner:
     layout: ModelLayout
     losses_of: Callable[[Any], object]
     collate: Callable[[Sequence[Any]], Any]
-    loss_fn: object = None  # the user's own, for what it holds
-    mark: Callable[["PassRunner", Flow, Any, Callable[[], Sequence[Any]]], None] = _mark_collated
+    mark: Callable[["PassRunner", Flow, Any, Callable[[], Sequence[Any]]], None]
     backward_guard: BackwardGuard = field(default_factory=BackwardGuard)
-    recompute: bool = False  # whether every pass, those of the checks too, must free its records as they come
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.recompute, bool):
-            raise SettingError(f"recompute is {self.recompute!r}. Give True or False.")
-
-    @functools.cached_property
-    def loss_modules(self) -> Mapping[str, nn.Module]:
-        """Those outside the model."""
-        return loss_modules(self.loss_fn, self.layout.module)
-
-    def watched_modules(self) -> Mapping[str, nn.Module]:
-        return {**self.loss_modules, **self.layout.modules}
 
     def python_state(self) -> PythonState:
-        return PythonState(
-            [*held_by(self.loss_fn), *self.loss_modules.values(), *self.layout.modules.values()]
-        )
+        return PythonState(self.layout.modules.values())
 
     def flow_over(
         self, batch: Any, size: int, items: Callable[[], Sequence[Any]], memory: Memory | None = None
@@ -156,34 +137,24 @@ class PassRunner:
         intercept: bool = True,
         flow: Flow | None = None,
         backward: bool = True,
-        later: ExitStack | None = None,
-        repeat: Callable[[Tensor, Callable[[bool], None]], None] | None = None,
     ) -> Pass:
-        """Backpropagate the sum of the losses. With a `flow`, the tape fails unless the examples stay apart.
-
-        With `later`, changed buffers are put back when that stack closes, so the host need not wait.
-        `repeat` takes the backward pass over: it gets the losses, and a function that runs one and can keep the graph.
-        """
+        """Backpropagate the sum of the losses. With a `flow`, the tape fails unless the examples stay apart."""
         writes: dict[str, Write] = {}
-        with ExitStack() as now, advising_on_pass(tape, self.recompute):
-            compare_buffers = (later or now).enter_context(restored_buffers(self.watched_modules(), writes))
-            with recording(self.layout, tape, intercept, {}, writes, flow) as guard:
-                with guard:
-                    result = self.losses_of(batch)
-                losses = one_loss_each(result, tape.batch)
-                tape.in_backward, seed = True, torch.ones_like(losses)
-                if flow:
-                    flow.assign(seed, examples := code(range(tape.batch)))
-                    if intercept and not is_within(flow.owners(losses), examples):
-                        note_mixing(tape, flow, losses)
-                if repeat and losses.requires_grad:
-                    with self._backward_guarded(tape, guard.route, [losses]):
-                        repeat(losses, _repeatable_backward(losses, seed, flow))
-                elif repeat:
-                    repeat(losses, lambda keeps_graph: None)
-                elif backward and losses.requires_grad:
-                    self.backpropagate(tape, guard.route, [losses], [seed])
-            compare_buffers()
+        with (
+            advising_on_pass(tape, False),
+            restored_buffers(self.layout.modules, writes),
+            recording(self.layout, tape, intercept, {}, writes, flow) as guard,
+        ):
+            with guard:
+                result = self.losses_of(batch)
+            losses = one_loss_each(result, tape.batch)
+            tape.in_backward, seed = True, torch.ones_like(losses)
+            if flow:
+                flow.assign(seed, examples := code(range(tape.batch)))
+                if intercept and not is_within(flow.owners(losses), examples):
+                    note_mixing(tape, flow, losses)
+            if backward and losses.requires_grad:
+                self.backpropagate(tape, guard.route, [losses], [seed])
         for source in tape.sources.values():
             source.check()
         return Pass(tape, losses.detach(), guard.route, guard.answers, writes, flow)
@@ -191,32 +162,11 @@ class PassRunner:
     def backpropagate(
         self, tape: Tape, route: set[Hashable], outputs: Sequence[Tensor], gradients: Sequence[Tensor]
     ) -> None:
-        with self._backward_guarded(tape, route, outputs):
-            torch.autograd.backward(outputs, gradients)
-
-    @contextmanager
-    def _backward_guarded(
-        self, tape: Tape, route: set[Hashable], outputs: Sequence[Tensor]
-    ) -> Iterator[None]:
-        # A teacher that is unfrozen in the middle of a run makes no new call, and must be looked at all the same.
-        held = (own for module in self.loss_modules.values() for own in own_parameters(module).values())
-        route = route | {id(own) for own in held if own is not None and own.requires_grad}
         with (
             torch.autocast(outputs[0].device.type, enabled=False),
             self.backward_guard.watching(route, outputs, tape.parameters, tape.tracked),
         ):
-            yield
-
-
-def _repeatable_backward(losses: Tensor, seed: Tensor, flow: Flow | None) -> Callable[[bool], None]:
-    """Each run has its branches at the places where a trial, which runs one backward pass, will find them."""
-    rewind = flow.escapes.rewinder() if flow else lambda: None
-
-    def backpropagate(keeps_graph: bool) -> None:
-        rewind()
-        torch.autograd.backward(losses, seed.clone(), keeps_graph)  # a hook may change it in place
-
-    return backpropagate
+            torch.autograd.backward(outputs, gradients)
 
 
 @contextmanager
@@ -260,16 +210,6 @@ def recording(
             f"the model or the loss mixes examples: it catches an error of {guard.caught} for the whole batch"
         )
         tape.failure = Cause(text, Remedy.UNMIX)
-
-
-@contextmanager
-def guarded(model: nn.Module) -> Iterator[None]:
-    """For a forward pass over private data that leaves no records: it leaves nothing in the model either."""
-    modules, guard = dict(model.named_modules()), ForwardGuard(model, dict(model.named_parameters()))
-    with restored_buffers(modules, {}), unchanged_members(modules), ExitStack() as stack:
-        stack.callback(guard.undo_writes)
-        with guard:
-            yield
 
 
 def one_loss_each(result: object, batch: int) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from hushgrad._grads.checks.buffers import restored_buffers
 from hushgrad._grads.checks.writes import Write, redone
 from hushgrad._grads.proof.flow import Flow
-from hushgrad._grads.recording.intercept import _mark
+from hushgrad._grads.recording.intercept import mark
 from hushgrad._grads.recording.passes import PassRunner, recording
 from hushgrad._grads.recording.tape import Tape, source_of
 
@@ -51,7 +51,7 @@ class SplitPass:
             # A checkpointed block may be recomputed from them.
             for reference, source in self._derived:
                 if source and (tensor := reference()) is not None:
-                    _mark(tensor, source)
+                    mark(tensor, source)
             self.tape.in_backward = True
             if outputs:
                 self._runner.backpropagate(self.tape, self.calls, outputs, gradients)

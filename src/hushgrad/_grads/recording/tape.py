@@ -62,6 +62,7 @@ class Tape:
     failure: Cause | None = None  # why the records must not be used
     sink: Callable[["Source"], None] | None = None  # hears of each record of a parameter, and may take it
     summed: HeldSums | None = None  # what a sink has made of them
+    in_lockstep: Callable[..., Any] | None = None  # runs each operation on a tracked tensor
 
     def fail(self, parameters: Sequence[str], text: str, remedy: Remedy) -> None:
         if self.failure is None:
@@ -75,7 +76,7 @@ class Tape:
         """Free the records now. A tape and its sources refer to each other, and would wait for the collector."""
         for source in self.sources.values():
             source.take(checked=True)
-        self.sources, self.sink, self.summed = {}, None, None
+        self.sources, self.sink, self.summed, self.in_lockstep = {}, None, None, None
 
 
 @dataclass(eq=False, slots=True)

@@ -52,6 +52,16 @@ class ExampleGradients:
         return {name: kinds_and_bytes(kept) for name, kept in self.records.items()}
 
 
+class Part(NamedTuple):
+    """The gradients of some examples."""
+
+    gradients: ExampleGradients
+    real: bool  # false for a filler, which only keeps this process's collectives in step
+    last: bool  # of the logical batch
+    rows: Sequence[int] | None = None  # those that count, if not all do; the others' losses are NaN
+    indices: Sequence[int] = ()  # theirs in the dataset
+
+
 def kinds_and_bytes(records: Sequence[Record]) -> tuple[str, int]:
     kinds = " + ".join(_METHODS.get(type(record), "dense") for record in records)
     return kinds, sum(tensor.nbytes for record in records for tensor in record.tensors)

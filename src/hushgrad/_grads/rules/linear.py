@@ -10,6 +10,8 @@ from hushgrad._grads.records.kinds import Dense, Outer, Record
 from hushgrad._grads.rules.registry import COMPOSITES, rule, spellings
 from hushgrad._precision import wide_dtype
 
+_torch_linear = F.linear  # which a pass replaces
+
 
 def summed_over_tokens(gradient: Tensor) -> Dense:
     """A bias's record, from its output's gradient [batch, tokens, width]."""
@@ -21,7 +23,7 @@ def _linear(use: Use, input: Tensor, weight: Tensor, bias: Tensor | None = None)
     if weight.dim() != 2 or (bias is not None and is_tracked(bias) and bias.shape != weight.shape[:1]):
         raise Unsupported("goes through linear with a weight that is no matrix, or a bias that is broadcast")
     input = autocast_input(input)
-    return _tap(use, F.linear(input, plain(weight), plain(bias)), input, weight, bias, transposed=False)
+    return _tap(use, _torch_linear(input, plain(weight), plain(bias)), input, weight, bias, transposed=False)
 
 
 @rule(*spellings("addmm"))

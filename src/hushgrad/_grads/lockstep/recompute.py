@@ -14,7 +14,8 @@ from hushgrad._devices import upload, upload_numbers
 from hushgrad._grads.causes import Cause, Remedy
 from hushgrad._grads.checks.buffers import restored_buffers
 from hushgrad._grads.checks.writes import Write
-from hushgrad._grads.recording.passes import Pass, PassRunner
+from hushgrad._grads.lockstep.level import no_pass
+from hushgrad._grads.lockstep.passes import Pass, Runner
 from hushgrad._grads.recording.tape import Source, Tape
 from hushgrad._grads.records.combining import combine
 from hushgrad._grads.records.gradients import Weighing, in_float64, kinds_and_bytes
@@ -37,13 +38,13 @@ _RAISED_AGAIN = "With recompute=True the backward pass runs twice, and only the 
 
 
 def recomputed(
-    runner: PassRunner,
+    runner: Runner,
     tape: Tape,
     weighing: Weighing,
     uses: dict[str, int],
     start: Callable[[Tape], Callable[..., Pass]],
 ) -> Pass:
-    """A pass whose tape holds weighted sums in place of records. `start` gives `PassRunner.run` on a fresh batch."""
+    """A pass whose tape holds weighted sums in place of records. `start` gives `Runner.run` on a fresh batch."""
     run, rewind = start(tape), generator_rewinder(runner.layout.device)
     for may_be_one_pass in (True, False):
         recomputation = Recomputation(runner, tape, weighing, uses, may_be_one_pass)
@@ -69,7 +70,7 @@ class Recomputation:
     """
 
     def __init__(
-        self, runner: PassRunner, tape: Tape, weighing: Weighing, uses: dict[str, int], may_be_one_pass: bool
+        self, runner: Runner, tape: Tape, weighing: Weighing, uses: dict[str, int], may_be_one_pass: bool
     ) -> None:
         self._runner, self._tape, self._weighing, self._uses = runner, tape, weighing, uses
         self._sizes = Counter(weighing.groups.values())
@@ -92,7 +93,7 @@ class Recomputation:
 
     def run(self, losses: Tensor, backpropagate: Callable[[bool], None]) -> None:
         """`backpropagate` is told whether to keep the graph."""
-        tape, ranks, groups = self._tape, self._runner.layout.ranks, len(self._weighing.resolutions)
+        tape, ranks, groups = self._tape, self._runner.layout.peers, len(self._weighing.resolutions)
         self._backpropagate, self._rewind = backpropagate, generator_rewinder(losses.device)
         with self._aside():
             self._losses = losses.detach().double()
@@ -253,7 +254,12 @@ class Recomputation:
     @contextmanager
     def _aside(self) -> Iterator[None]:
         """The library's own arithmetic, in the midst of a pass whose checks must not take it for the model's."""
-        with without_dispatch_modes(), without_torch_function(), full_precision(self._runner.layout.device):
+        with (
+            no_pass(),
+            without_dispatch_modes(),
+            without_torch_function(),
+            full_precision(self._runner.layout.device),
+        ):
             yield
 
 
