@@ -21,6 +21,7 @@ from hushgrad.opacus import PrivacyEngine
 from hushgrad.opacus.utils.batch_memory_manager import wrap_data_loader
 
 ORDERS = "prepare first", "prepare last"
+pytestmark = pytest.mark.filterwarnings("error:The optimizer('s state does not say| has a state but)")
 HISTORY = [(1.0, 1 / 3, 6)]
 
 
@@ -106,6 +107,15 @@ def test_a_prepared_loader_moves_its_batches(order):
     PartialState().device = torch.device("meta")
     with torch.no_grad():
         assert next(iter(run.parts[2]))[0].is_meta
+
+
+def test_only_prepare_makes_a_loader_a_prepared_one():
+    run = Run(None)
+    loader = run.accelerator.prepare_data_loader(run.parts[2])
+    PartialState().device = torch.device("meta")
+    with torch.no_grad():
+        assert loader is run.parts[2] and not next(iter(loader))[0].is_meta
+        assert next(iter(run.accelerator.prepare(loader)))[0].is_meta
 
 
 @pytest.mark.parametrize("order", ORDERS)

@@ -22,6 +22,9 @@ from hushgrad.opacus.lightning import DPLightningDataModule
 from hushgrad.opacus.utils.batch_memory_manager import wrap_data_loader
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning", "ignore:::pytorch_lightning")
+QUIET = dict.fromkeys(
+    ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
+)
 
 
 def seeded():
@@ -113,10 +116,7 @@ class InParts(Classifier):
 
 
 def fit(model, epochs=2, checkpoint=None, package=pl, **options):
-    quiet = dict.fromkeys(
-        ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
-    )
-    trainer = package.Trainer(accelerator="cpu", max_epochs=epochs, **quiet | options)
+    trainer = package.Trainer(accelerator="cpu", max_epochs=epochs, **QUIET | options)
     trainer.fit(model, datamodule=data(package), ckpt_path=checkpoint)
     return trainer
 
@@ -146,6 +146,38 @@ def test_the_count_of_parts_does_not_follow_the_sizes(how):
     assert trainer.global_step == 2 * len(model.parts) == 24
     assert model.engine.accountant.history == [(1.0, 1 / 3, 6)]
     torch.testing.assert_close(weights(model), plain_loop())
+
+
+@pytest.mark.parametrize("how", ["automatic", "part"])
+def test_parts_that_are_made_before_the_fit(how):
+    """There is no data module, so only the LightningModule itself leads to the Trainer."""
+
+    class Early(Classifier):
+        def configure_optimizers(self):
+            return optimizer
+
+    before = weights(model := Early(how))
+    _, optimizer, loader = private(
+        model.net if how == "part" else model,
+        task("mlp")[1],
+        optimizer=torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.5),
+        engine=model.engine,
+        batch_size=4,
+        wrap_model=False,
+        **seeded(),
+    )
+    parts = wrap_data_loader(data_loader=loader, max_batch_size=3, optimizer=optimizer)
+    parts.sampler.set_epoch(0)  # as a plain loop may
+    assert len(parts) < 12
+    trainer = pl.Trainer(accelerator="cpu", max_epochs=2, **QUIET)
+    if how == "part":
+        with pytest.raises(HushgradError, match=r"count each part as a step.*DPLightningDataModule"):
+            trainer.fit(model, parts)
+        assert torch.equal(weights(model), before) and model.engine.accountant.history == []
+    else:
+        trainer.fit(model, parts)
+        assert trainer.global_step == 24
+        torch.testing.assert_close(weights(model), plain_loop())
 
 
 def test_the_example_of_opacus():
@@ -282,3 +314,14 @@ def test_a_strategy_that_hands_back_the_weights_alone_is_refused(how, devices, m
     monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
     with pytest.raises(torch.multiprocessing.ProcessRaisedException, match="would report an ε of 0"):
         fit(Classifier(how), strategy="ddp_fork", devices=devices)
+
+
+@pytest.mark.heavy
+def test_a_process_that_the_program_starts_itself_may_fit():
+    def work(rank):
+        fit(model := Classifier("part"), 1)
+        histories.put(model.engine.accountant.history)
+
+    histories = torch.multiprocessing.get_context("fork").SimpleQueue()
+    torch.multiprocessing.start_processes(work, start_method="fork")
+    assert histories.get() == [(1.0, 1 / 3, 3)]

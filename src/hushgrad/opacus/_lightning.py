@@ -1,6 +1,6 @@
 """What Lightning's Trainer does to a LightningModule. Nothing here imports either of Lightning's two packages."""
 
-import traceback
+import multiprocessing
 import warnings
 from typing import Any
 
@@ -13,9 +13,6 @@ _SPAWNED = (
     "This strategy trains in other processes and hands back the weights alone, so the engine in the main process "
     'would report an ε of 0. Give strategy="ddp".'
 )
-_SPAWNERS = [
-    f"{own}.strategies.launchers.multiprocessing" for own in ("lightning.pytorch", "pytorch_lightning")
-]
 
 
 def lightning_base(thing: object, name: str) -> type | None:
@@ -27,11 +24,6 @@ def lightning_base(thing: object, name: str) -> type | None:
 
 def is_lightning_module(model: object) -> bool:
     return lightning_base(model, "LightningModule") is not None
-
-
-def asks_for_lightning(module_name: str) -> bool:
-    """Whether this is the Python module in which a Trainer asks for a loader's length."""
-    return module_name in ("lightning.fabric.utilities.data", "lightning_fabric.utilities.data")
 
 
 def trainer_of(model: Any) -> Any:
@@ -55,8 +47,14 @@ def replica_group(model: Any, is_spread: bool) -> dist.ProcessGroup | None:
 
 
 def refuse_if_spawned() -> None:
-    """Where only a part of a LightningModule is private, the call stack is the one sign of its Trainer."""
-    if any(frame.f_globals.get("__name__") in _SPAWNERS for frame, _ in traceback.walk_stack(None)):
+    """Where only a part of a LightningModule is private, its Trainer is out of reach, but the process tells.
+
+    torch gives a process that it starts the function to run as an argument, and Lightning's is its launcher's method.
+    """
+    owners = (
+        getattr(own, "__self__", None) for own in getattr(multiprocessing.current_process(), "_args", ())
+    )
+    if any(lightning_base(owner, "_MultiProcessingLauncher") for owner in owners):
         raise SettingError(_SPAWNED)
 
 

@@ -1,6 +1,5 @@
 """The loader that `make_private` returns: it reads each item alone, and checks what collate_fn makes of them."""
 
-import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn, Protocol
@@ -15,7 +14,6 @@ from hushgrad._layout import Ranks
 from hushgrad._randomness import seeded
 from hushgrad._trees import Path, is_column, replaced
 from hushgrad.opacus._accelerate import is_from_accelerate, on_device
-from hushgrad.opacus._lightning import asks_for_lightning
 from hushgrad.opacus._passed_over import Reading
 from hushgrad.opacus._sampling import BatchPosition, PoissonBatches, Population, population_for, population_of
 from hushgrad.opacus.utils.uniform_sampler import (
@@ -156,6 +154,7 @@ class DPDataLoader(data.DataLoader[Any]):
         self._length = dataset_size(dataset)
         self._is_prepared = False
         self._is_by_hand = True
+        self._find_trainer: Callable[[], Any] = lambda: None  # Lightning's
         sampler = self._sampler_for(self._length, sample_rate)
         self._read_from(_Unaccounted(sampler), population_for(sampler, self._length))
         self.sample_rate = sample_rate
@@ -178,6 +177,8 @@ class DPDataLoader(data.DataLoader[Any]):
             data_loader.dataset, sample_rate=population.sample_rate, distributed=distributed, **settings
         )
         own._is_prepared = is_from_accelerate(data_loader) or vars(data_loader).get("_is_prepared", False)
+        if isinstance(data_loader, DPDataLoader):
+            own._find_trainer = data_loader._find_trainer
         own._read_from(_Unaccounted(own._sampler_for(population.size, population.sample_rate)), population)
         return own
 
@@ -203,8 +204,7 @@ class DPDataLoader(data.DataLoader[Any]):
 
     @property
     def _is_accelerate_prepared(self) -> bool:
-        """Accelerate's `prepare` asks this, and reshards any loader that says no. Nothing else tells of `prepare`."""
-        self._is_prepared |= sys._getframe(1).f_globals.get("__name__", "").startswith("accelerate.")
+        """Accelerate's `prepare` reshards any loader that says no, and sets this on each that it returns."""
         return True
 
     @_is_accelerate_prepared.setter
@@ -212,9 +212,9 @@ class DPDataLoader(data.DataLoader[Any]):
         self._is_prepared = value
 
     def __len__(self) -> int:
-        """A Lightning Trainer asks before it reads. If only a part of its module is private, nothing else tells."""
-        if asks_for_lightning(sys._getframe(1).f_globals.get("__name__", "")):
-            self.batch_sampler.fix_parts(self.batch_sampler.ranks.size)
+        """A Lightning Trainer asks before it reads, and counts each part as a step."""
+        if trainer := self._find_trainer():
+            self.batch_sampler.fix_parts(trainer.world_size)
         return len(self.batch_sampler)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]

@@ -134,6 +134,17 @@ class _SeededIndices(list[int]):
     seed: bytes | None
 
 
+class _UnevenParts:
+    """Lightning calls `set_epoch` on a batch sampler's `sampler`, once it has taken the loader's length."""
+
+    def set_epoch(self, epoch: int) -> None:
+        raise SettingError(
+            "A Lightning Trainer that make_private does not know of would count each part as a step, and their number "
+            "tells of the samples' private sizes. Give make_private the LightningModule itself, or the loader of a "
+            "DPLightningDataModule. In a loop of your own, drop the call of set_epoch: every draw is new."
+        )
+
+
 class PoissonBatches(data.Sampler[list[int]]):
     """Every process draws the same sample and takes an even share, so all agree on the number of batches.
 
@@ -153,6 +164,7 @@ class PoissonBatches(data.Sampler[list[int]]):
         self.positions: deque[BatchPosition] = deque()
         self.ranks, self._draw, self._seed, self._limit = ranks, draw, seed, limit
         self._parts: int | None = None  # of every sample, if their number is fixed
+        self.sampler = _UnevenParts() if limit else None
 
     def fix_parts(self, processes: int) -> None:
         """For a reader that counts parts as steps. Its count, and all that follows it, must not tell of the sizes.
@@ -164,6 +176,7 @@ class PoissonBatches(data.Sampler[list[int]]):
 
             largest = int(binom.isf(1e-9, self.population.size, self.sample_rate))
             self._parts = max(1, -(-largest // (self._limit * processes)))
+            self.sampler = None
 
     def __len__(self) -> int:
         """With a limit on the size, the expected number of parts. The true one would tell of the samples' sizes."""

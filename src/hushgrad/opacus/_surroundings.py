@@ -10,8 +10,8 @@ from hushgrad.opacus import _accelerate, _lightning
 
 _TOO_LATE = (
     "The private module runs within a DistributedDataParallel that make_private does not know of, so each process "
-    "would train a model of its own. Wrap the module before make_private. With Accelerate, prepare the loader too, "
-    "before the first step. With Lightning, give make_private the LightningModule itself."
+    "would train a model of its own. Wrap the module before make_private. With Accelerate, give the loader too "
+    "to accelerator.prepare, before the first step. With Lightning, give make_private the LightningModule itself."
 )
 
 

@@ -56,6 +56,7 @@ class DPLightningDataModule:
         if self._loader is None:
             own = self.datamodule.train_dataloader()
             self._loader = DPDataLoader.from_data_loader(own, generator=self.generator)
+            self._loader._find_trainer = lambda: self.trainer
         return self._loader
 
     def __reduce__(self) -> tuple[Any, ...]:

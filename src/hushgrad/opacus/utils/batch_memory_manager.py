@@ -22,8 +22,8 @@ def wrap_data_loader(
         raise SettingError("Give the data_loader and the optimizer that one call of make_private returned.")
     limit = check_count("max_batch_size", max_batch_size)
     own = private_loader(data_loader, session, session.population, limit)
-    if trainer := trainer_of(session.step.layout.module):
-        own.batch_sampler.fix_parts(trainer.world_size)
+    module = session.step.layout.module
+    own._find_trainer = lambda: trainer_of(module) or data_loader._find_trainer()
     return own
 
 
