@@ -3,10 +3,16 @@
 import copy
 import io
 import random
+from contextlib import nullcontext
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
 from torch.utils.data import DataLoader, DistributedSampler
 
 import hushgrad
@@ -14,6 +20,10 @@ from hushgrad import HushgradError
 from hushgrad.opacus import PrivacyEngine
 
 from .programs import epoch, private, task, weights
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:torch.distributed is", "error:The optimizer('s state does not say| has a state but)"
+)
 
 
 class Run:
@@ -95,27 +105,67 @@ def test_a_history_that_is_restored_as_well_is_not_counted_twice(accountant_firs
     assert run.train(1).steps == 3
 
 
-@pytest.mark.filterwarnings("ignore:torch.distributed is")
-def test_a_distributed_checkpoint_keeps_the_steps(tmp_path):
-    dcp.save(Run().train(2).optimizer.state_dict(), checkpoint_id=tmp_path)
-    dcp.load(state := (run := Run()).optimizer.state_dict(), checkpoint_id=tmp_path)
-    run.optimizer.load_state_dict(state)
-    assert run.steps == 2
-    dcp.load(state := torch.optim.SGD(run.model.parameters()).state_dict(), checkpoint_id=tmp_path)
-    assert Run(state=state).steps == 2
+@pytest.mark.parametrize("steps", [0, 2])
+def test_a_distributed_checkpoint_keeps_the_steps(steps, tmp_path):
+    dcp.save({"optimizer": Run().train(steps).optimizer}, checkpoint_id=tmp_path)
+    dcp.load({"optimizer": (run := Run()).optimizer}, checkpoint_id=tmp_path)
+    assert run.steps == steps
 
 
-@pytest.mark.filterwarnings("ignore:torch.distributed is")
-def test_a_distributed_checkpoint_without_a_ledger_loads(tmp_path):
+@pytest.mark.parametrize("is_flat", [False, True])
+@pytest.mark.parametrize("asks", [True, False])
+def test_a_distributed_checkpoint_before_make_private_gives_the_ledger_or_a_warning(asks, is_flat, tmp_path):
+    first, options = Run(torch.optim.Adam).train(2), StateDictOptions(flatten_optimizer_state_dict=is_flat)
+    stored = get_optimizer_state_dict(first.model._module, first.optimizer, options=options)
+    dcp.save(stored, checkpoint_id=tmp_path)
+    engine, (model, items) = PrivacyEngine(), task("mlp")
+    optimizer = torch.optim.Adam(model.parameters())
+    if asks:
+        optimizer.param_groups[0]["privacy_ledger"] = ""
+    dcp.load(state := get_optimizer_state_dict(model, optimizer, options=options), checkpoint_id=tmp_path)
+    set_optimizer_state_dict(model, optimizer, state, options=options)
+    with nullcontext() if asks else pytest.warns(UserWarning, match=r'no ledger.*\["privacy_ledger"\] = ""'):
+        private(model, items, optimizer=optimizer, engine=engine)
+    assert engine.accountant.history == ([(1.0, 1.0, 2)] if asks else [])
+    assert [own["step"] for own in optimizer.state.values()] == [2] * 4
+
+
+def test_the_weights_of_a_distributed_checkpoint_count_where_the_optimizer_has_no_state(tmp_path):
+    first = Run().train(2)
+    dcp.save({"model": first.model._module, "optimizer": first.optimizer}, checkpoint_id=tmp_path)
+    engine, (model, items) = PrivacyEngine(), task("mlp")
+    optimizer = torch.optim.SGD(model.parameters())
+    dcp.load({"model": model, "optimizer": optimizer}, checkpoint_id=tmp_path)
+    private(model, items, optimizer=optimizer, engine=engine)
+    assert engine.get_epsilon(1e-5) >= first.engine.get_epsilon(1e-5) > 0
+
+
+def test_a_distributed_checkpoint_without_a_ledger_loads_in_part(tmp_path):
+    def load(optimizer, **options):
+        dcp.load({"optimizer": optimizer}, checkpoint_id=tmp_path, planner=dcp.DefaultLoadPlanner(**options))
+
     fresh, trained = Run(clipping="adaptive"), Run().train(1)
     dcp.save({"optimizer": torch.optim.SGD(fresh.model.parameters(), lr=0.7)}, checkpoint_id=tmp_path)
+    with pytest.raises(dcp.CheckpointException, match=r"Missing key.*privacy_ledger"):
+        load(trained.optimizer)
     with pytest.warns(UserWarning, match="ε starts from 0"):
-        dcp.load({"optimizer": fresh.optimizer}, checkpoint_id=tmp_path)
-    dcp.load({"optimizer": trained.optimizer}, checkpoint_id=tmp_path)
-    assert [(own.optimizer.param_groups[0]["lr"], own.steps) for own in (fresh, trained)] == [
-        (0.7, 0),
-        (0.7, 1),
-    ]
+        load(fresh.optimizer, allow_partial_load=True)
+    load(trained.optimizer, allow_partial_load=True)
+    found = [(own.optimizer.param_groups[0]["lr"], own.steps) for own in (fresh, trained)]
+    assert found == [(0.7, 0), (0.7, 1)]
+
+    model, items = task("mlp")
+    (plain := torch.optim.SGD(model.parameters())).param_groups[0]["privacy_ledger"] = ""
+    load(plain, allow_partial_load=True)
+    with pytest.warns(UserWarning, match="ε starts from 0"):
+        private(model, items, optimizer=plain)
+    assert plain.param_groups[0]["lr"] == 0.7 and "privacy_ledger" not in plain.param_groups[0]
+
+
+def test_a_state_whose_steps_are_known_brings_no_warning():
+    run, items = Run(torch.optim.Adagrad).train(1), task("mlp")[1]
+    private(run.model.to_standard_module(), items, optimizer=run.original, engine=(engine := PrivacyEngine()))
+    assert engine.get_epsilon(1e-5) >= run.engine.get_epsilon(1e-5) > 0
 
 
 def test_the_state_does_not_tell_how_far_the_loader_has_read_ahead():

@@ -1,17 +1,16 @@
 """The ledger within the optimizer's state, so that whatever saves and resumes a run keeps its ε.
 
 It is one string in the first parameter group. Every optimizer keeps a group's keys when it loads, also before it is
-private, and so does torch.distributed.checkpoint, which drops any other key.
+private. torch.distributed.checkpoint reads only the keys that the receiving state has, so an optimizer that is not
+private yet asks for the ledger with an empty string.
 """
 
 import json
 import warnings
-from collections.abc import Callable, Mapping
-from functools import wraps
+from collections.abc import Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
@@ -27,6 +26,11 @@ _NO_LEDGER = (
     "The optimizer's state does not say what its steps have spent, so ε starts from 0. If they were on the same data, "
     "load the accountant's state too, or assign to accountant.history."
 )
+_ARRIVED_WITHOUT_LEDGER = (
+    "The optimizer has a state but no ledger, so ε may leave out the steps behind it. If it is from "
+    f'torch.distributed.checkpoint, set optimizer.param_groups[0]["{_LEDGER}"] = "" before you load it. If the steps '
+    "were private and no ledger is stored, assign them to accountant.history. Steps on public data need nothing."
+)
 # An optimizer may be made private again, and then carries the latest engine's ledger.
 _HOOKS: WeakKeyDictionary[Optimizer, list[RemovableHandle]] = WeakKeyDictionary()
 
@@ -39,29 +43,53 @@ def with_ledger(state: Mapping[str, Any], accountant: Accountant) -> dict[str, A
 
 
 def take_over(optimizer: Optimizer, accountant: Accountant) -> None:
-    """Count the steps of a state that `optimizer` has loaded."""
-    if (record := optimizer.param_groups[0].get(_LEDGER)) is not None:
+    """Count the steps of a state that `optimizer` has loaded before `make_private`, or warn that they are unknown."""
+    record = optimizer.param_groups[0].get(_LEDGER)
+    if not (record or accountant.history):
+        if record is not None:
+            warnings.warn(_NO_LEDGER, stacklevel=3)
+        elif optimizer not in _HOOKS and _has_stepped(optimizer):
+            warnings.warn(_ARRIVED_WITHOUT_LEDGER, stacklevel=3)
+    _move_ledger(optimizer, accountant)
+
+
+def _has_stepped(optimizer: Optimizer) -> bool:
+    """Some optimizers, such as Adagrad, have a state from the start."""
+    return any(isinstance(own, Mapping) and own and own.get("step", 1) for own in optimizer.state.values())
+
+
+def _move_ledger(optimizer: Optimizer, accountant: Accountant) -> None:
+    if (record := optimizer.param_groups[0].get(_LEDGER, "")) != "":
         accountant._include(_read(record))
-        del optimizer.param_groups[0][_LEDGER]
+    optimizer.param_groups[0].pop(_LEDGER, None)
 
 
 def carry_ledger(optimizer: Optimizer, accountant: Accountant, step: Step) -> None:
     """The hooks are on the original optimizer, since a framework may save that one."""
     is_adaptive, bounds = isinstance(step.clipping, AdaptiveClipping), list[float]()
+    given_group: dict[str, Any] | None = None  # of the latest state_dict()
+    given_record: str | None = None
 
     def on_save(_: Optimizer, state: dict[str, Any]) -> dict[str, Any]:
-        return with_ledger(state, accountant) | ({_BOUND: step.bound} if is_adaptive else {})
+        nonlocal given_group, given_record
+        state = with_ledger(state, accountant)
+        given_group = state["param_groups"][0]
+        given_record = state["param_groups"][0][_LEDGER]
+        return state | ({_BOUND: step.bound} if is_adaptive else {})
 
     def before_load(_: Optimizer, state: dict[str, Any]) -> dict[str, Any]:
         bounds[:] = [check_number(_BOUND, state.get(_BOUND, step.bound))]
-        if records := [group[_LEDGER] for group in state["param_groups"][:1] if _LEDGER in group]:
-            _read(*records)
+        group: dict[str, Any] = next(iter(state["param_groups"]), {})
+        record = group.get(_LEDGER, "")
+        # A partial load fills the optimizer's own state in place, and leaves the ledger there if none is stored.
+        if record != "" and not (group is given_group and record is given_record):
+            _read(record)
         elif not accountant.history:
             warnings.warn(_NO_LEDGER, stacklevel=2)
         return {key: value for key, value in state.items() if key != _BOUND}
 
     def after_load(optimizer: Optimizer) -> None:
-        take_over(optimizer, accountant)
+        _move_ledger(optimizer, accountant)
         if is_adaptive:
             step.bound = bounds.pop()
 
@@ -72,34 +100,6 @@ def carry_ledger(optimizer: Optimizer, accountant: Accountant, step: Step) -> No
         optimizer.register_load_state_dict_pre_hook(before_load),
         optimizer.register_load_state_dict_post_hook(after_load),
     ]
-
-
-def _asking_for_the_stored_ledger(set_up: Callable[..., None]) -> Callable[..., None]:
-    """torch.distributed.checkpoint loads just the keys that the receiving state has, and fails for any that is missing.
-
-    An optimizer that is not private yet would thus lose the ledger, and a private one could load no state without it.
-    """
-
-    @wraps(set_up)
-    def set_up_planner(planner: DefaultLoadPlanner, /, *args: Any, **kwargs: Any) -> None:
-        set_up(planner, *args, **kwargs)
-        if planner.metadata is None:
-            return
-        stored, wanted = planner.metadata.state_dict_metadata, planner.state_dict
-        for key, path in list(planner.mappings.items()):
-            parent, _, name = key.rpartition(".")
-            if name == "params" and (own := f"{parent}.{_LEDGER}") in stored and own not in wanted:
-                if path[-1] == name:  # the group is a dict of its own
-                    wanted[own], planner.mappings[own] = "", (*path[:-1], _LEDGER)
-            elif name in (_LEDGER, _BOUND) and key not in stored:
-                record = wanted.pop(key)
-                if name == _LEDGER and not _read(record)["history"]:
-                    warnings.warn(_NO_LEDGER, stacklevel=2)
-
-    return set_up_planner
-
-
-DefaultLoadPlanner.set_up_planner = _asking_for_the_stored_ledger(DefaultLoadPlanner.set_up_planner)  # type: ignore[method-assign]
 
 
 def _read(record: Any) -> dict[str, Any]:
