@@ -1,6 +1,7 @@
 """Finding and replacing the layers that would carry data into a model without noise."""
 
 import copy
+import logging
 import math
 import warnings
 from collections.abc import Callable, Sequence
@@ -25,6 +26,7 @@ __all__ = [
     "register_module_validator",
 ]
 
+_log = logging.getLogger(__name__)
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _DP_LAYERS: dict[type, type[nn.Module]] = {
     nn.LSTM: DPLSTM,
@@ -36,6 +38,7 @@ _INSTANCE_NORMS = {
     nn.BatchNorm2d: nn.InstanceNorm2d,
     nn.BatchNorm3d: nn.InstanceNorm3d,
 }
+_KNOWN_LAYERS = (*BATCH_NORMS, *_INSTANCE_NORMS.values(), *_DP_LAYERS)
 _FIX = "Call ModuleValidator.fix(module) before you build the optimizer"
 
 
@@ -63,27 +66,38 @@ class NotYetSupportedModuleError(UnsupportedModuleError):
     """For your own validators: a layer that could be."""
 
 
+def _validate_layer(layer: nn.Module, name: str = "") -> list[Exception]:
+    """The built-in validator."""
+    if (fault := _fault(layer)) is None:
+        return []
+    kind = ShouldReplaceModuleError if isinstance(layer, BATCH_NORMS) else IllegalModuleConfigurationError
+    return [kind(f"{type(layer).__name__} {name!r} {fault}.")]
+
+
+def _fix_layer(
+    layer: nn.Module, *, num_groups: int | None = None, replace_bn_with_in: bool = False, **for_others: Any
+) -> nn.Module:
+    """The built-in fixer. It leaves `layer` as it is, and returns it if there is nothing to fix."""
+    _check_options(num_groups, replace_bn_with_in)
+    return _fixed("", copy.deepcopy(layer), num_groups, replace_bn_with_in) if _needs_fix(layer) else layer
+
+
 class ModuleValidator:
     """An early look at the layers. The step itself refuses the same faults, however they are written."""
 
-    # Yours, by the layer's exact class. A validator adds to the built-in checks, and a fixer replaces the built-in one.
-    VALIDATORS: ClassVar[dict[type, Callable[..., Any]]] = {}
-    FIXERS: ClassVar[dict[type, Callable[..., Any]]] = {}
+    # By the layer's exact class. Your validator adds to the built-in checks, and your fixer replaces the built-in one.
+    VALIDATORS: ClassVar[dict[type, Callable[..., Any]]] = dict.fromkeys(_KNOWN_LAYERS, _validate_layer)
+    FIXERS: ClassVar[dict[type, Callable[..., Any]]] = dict.fromkeys(_KNOWN_LAYERS, _fix_layer)
 
     @classmethod
     def validate(cls, module: nn.Module, *, strict: bool = False) -> list[Exception]:
         """One error for each faulty layer. With `strict`, raise if there is any."""
         errors: list[Exception] = []
         for name, layer in module.named_modules():
-            if fault := _fault(layer):
-                kind = (
-                    ShouldReplaceModuleError
-                    if isinstance(layer, BATCH_NORMS)
-                    else IllegalModuleConfigurationError
-                )
-                errors.append(kind(f"{type(layer).__name__} {name!r} {fault}."))
-            if type(layer) in cls.VALIDATORS and _trains(layer):
-                errors += cls.VALIDATORS[type(layer)](layer) or ()
+            errors += _validate_layer(layer, name)
+            validator = cls.VALIDATORS.get(type(layer), _validate_layer)
+            if validator is not _validate_layer and _trains(layer):
+                errors += validator(layer) or ()
         if strict and errors:
             more = f" {len(errors) - 1} more layers are refused." if len(errors) > 1 else ""
             raise UnsupportedModuleError(f"{errors[0]}{more}")
@@ -105,37 +119,27 @@ class ModuleValidator:
         """A copy in which each BatchNorm is a new GroupNorm, or InstanceNorm, and no statistics are kept.
 
         A BatchNorm that is frozen and in eval mode stays. `num_groups` defaults to gcd(32, channels). Your own
-        fixers are given the keywords that were set.
+        fixers are given the keywords that were set. Each replacement is logged at INFO.
         """
-        refuse_arguments(() if cls.FIXERS else options)
+        refuse_arguments(options if all(own is _fix_layer for own in cls.FIXERS.values()) else ())
         given = {"num_groups": num_groups, "replace_bn_with_in": replace_bn_with_in}
         options |= {name: value for name, value in given.items() if value}
-        if num_groups is not None and replace_bn_with_in:
-            raise SettingError("num_groups has no effect with replace_bn_with_in=True. Give one of them.")
+        _check_options(num_groups, replace_bn_with_in)
         holder = nn.Sequential(copy.deepcopy(module))
         new: dict[nn.Module, nn.Module] = {}
         # Children come first, since a fixer may take them out of their parent.
-        for name, layer in reversed(list(holder.named_modules(remove_duplicate=False))[1:]):
-            if type(layer) in cls.FIXERS and _trains(layer):
-                if layer not in new:
-                    new[layer] = cls.FIXERS[type(layer)](layer, **options).to(next(layer.parameters()).device)
-                holder.set_submodule(name, new[layer])
-            elif type(layer) in _DP_LAYERS and _trains(layer):
-                # Opacus's checkpoints then fit the private module, and the model's own keys stay as they are.
-                layer.__class__, vars(layer)["_opacus_prefix"] = _DP_LAYERS[type(layer)], "_module."
-            elif isinstance(layer, BATCH_NORMS) and (layer.training or _trains(layer)):
-                if layer not in new:
-                    own = name.removeprefix("0.")
-                    plain = _replacement(own, layer, num_groups, replace_bn_with_in)
-                    try:
-                        new[layer] = with_layers_of(layer, own, plain)
-                    except SettingError as error:
-                        raise UnsupportedModuleError(str(error)) from None
-                holder.set_submodule(name, new[layer])
-            elif isinstance(layer, tuple(_INSTANCE_NORMS.values())):
-                vars(layer)["track_running_stats"] = False
-                for buffer in ("running_mean", "running_var", "num_batches_tracked"):
-                    setattr(layer, buffer, None)
+        for path, layer in reversed(list(holder.named_modules(remove_duplicate=False))[1:]):
+            if layer not in new:
+                name, before = path.partition(".")[2], _described(layer)
+                fixer: Callable[..., Any] = cls.FIXERS.get(type(layer), _fix_layer)
+                if fixer is not _fix_layer and _trains(layer):
+                    new[layer] = fixer(layer, **options).to(next(layer.parameters()).device)
+                elif _needs_fix(layer):
+                    new[layer] = _fixed(name, layer, num_groups, replace_bn_with_in)
+                else:
+                    continue
+                _log.info("Replaced sub_module %r, a %s, with a %s.", name, before, _described(new[layer]))
+            holder.set_submodule(path, new[layer])
         return holder[0]
 
     @classmethod
@@ -190,6 +194,41 @@ def _fault(layer: nn.Module) -> str | None:
     return None
 
 
+def _described(layer: nn.Module) -> str:
+    return f"{type(layer).__name__}({layer.extra_repr()})"
+
+
+def _check_options(num_groups: int | None, by_instance: bool) -> None:
+    if num_groups is not None and by_instance:
+        raise SettingError("num_groups has no effect with replace_bn_with_in=True. Give one of them.")
+
+
+def _needs_fix(layer: nn.Module) -> bool:
+    if isinstance(layer, BATCH_NORMS):
+        return layer.training or _trains(layer)
+    if isinstance(layer, tuple(_INSTANCE_NORMS.values())):
+        return bool(layer.track_running_stats) or layer.running_mean is not None
+    return type(layer) in _DP_LAYERS and _trains(layer)
+
+
+def _fixed(name: str, layer: nn.Module, num_groups: int | None, by_instance: bool) -> nn.Module:
+    """Any layer but a BatchNorm is changed in place, so that its weights stay tied."""
+    if isinstance(layer, BATCH_NORMS):
+        plain = _replacement(name, layer, num_groups, by_instance)
+        try:
+            return with_layers_of(layer, name, plain)
+        except SettingError as error:
+            raise UnsupportedModuleError(str(error)) from None
+    if type(layer) in _DP_LAYERS:
+        # Opacus's checkpoints then fit the private module, and the model's own keys stay as they are.
+        layer.__class__, vars(layer)["_opacus_prefix"] = _DP_LAYERS[type(layer)], "_module."
+    else:
+        vars(layer)["track_running_stats"] = False
+        for buffer in ("running_mean", "running_var", "num_batches_tracked"):
+            setattr(layer, buffer, None)
+    return layer
+
+
 def _replacement(
     name: str,
     old: nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm,
@@ -212,7 +251,7 @@ def _replacement(
         warnings.warn(
             f"On inputs of [batch, {channels}], the GroupNorm for {name!r} has groups of {width}, and passes on no "
             "more than which number is the larger. Give num_groups=1, or for so few channels drop the layer.",
-            stacklevel=3,
+            stacklevel=4,
         )
     norm = nn.GroupNorm if groups < channels else NarrowGroupNorm
     new = norm(groups, channels, affine=old.affine).train(old.training)
