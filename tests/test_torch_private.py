@@ -37,7 +37,7 @@ def test_every_private_name_is_listed():
         tree = ast.parse(Path(private.__file__).with_name(file).read_text("utf-8"))
         used = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
         assert {name for name in used if name[0] == "_" and name[1] != "_"} <= listed
-    for table in tables[:3]:
+    for table in tables[:4]:
         names.require_names(table)
 
 

@@ -49,6 +49,13 @@ def is_checkpoint_hook(hooks: object) -> bool:
     return isinstance(hooks, checkpoint._checkpoint_hook | checkpoint._recomputation_hook)
 
 
+def saves_checkpoint_inputs(function: type) -> bool:
+    """Whether this is the `autograd.Function` in which torch 2.11 keeps a checkpointed block's inputs."""
+    from torch.utils import checkpoint
+
+    return function is getattr(checkpoint, "_NoopSaveInputs", None)
+
+
 def without_values(kind: type[Tensor], like: Tensor) -> Any:
     """An empty tensor of a subclass, for which every operator goes to `__torch_dispatch__`."""
     return Tensor._make_wrapper_subclass(kind, (0,), dtype=like.dtype, device=like.device)

@@ -30,7 +30,7 @@ from hushgrad._grads.compiled import capture
 
 pytestmark = pytest.mark.filterwarnings("error:The step is not compiled")
 heavy = functools.partial(pytest.param, marks=pytest.mark.heavy)
-UNTRACEABLE = {"dora": "cannot trace it", "mixtral, experts frozen": "cannot trace it"}
+UNTRACEABLE = {"dora": "cannot trace it"}
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
@@ -71,7 +71,7 @@ def test_cuda_graphs_read_the_weights_in_place_and_follow_the_data(device, monke
 
     asked, inner = [], compile_fx.compile_fx_inner
     monkeypatch.setattr(compile_fx, "compile_fx_inner", listening)
-    monkeypatch.setattr("torch._functorch.config.enable_autograd_cache", False)
+    monkeypatch.setattr("torch._functorch.aot_autograd.should_use_local_autograd_cache", lambda: False)
     model, items = nn.Linear(5, 3).to(device, torch.float64), floats(2, 5, count=8)
     bound = splitting_bound(example_gradients(model, wavy_loss, items))
     trainer = full_batch_trainer(model, wavy_loss, items, bound, micro_batch_size=4, compile="cuda-graph")

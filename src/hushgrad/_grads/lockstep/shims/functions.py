@@ -21,6 +21,7 @@ from hushgrad._torch_vmap import (
     apply_function,
     is_batched,
     is_checkpoint_hook,
+    saves_checkpoint_inputs,
 )
 
 
@@ -38,6 +39,9 @@ def _apply(function: Any, *args: Any, **kwargs: Any) -> Any:
         return checkpoint(block, *inputs, use_reentrant=False, preserve_rng_state=keeps_draws)
     if (lockstep := in_level()) is None:
         return apply_function(function, *args, **kwargs)
+    if saves_checkpoint_inputs(function):
+        with without_interception(), lockstep:
+            return apply_function(function, *args)
     with without_interception(), lockstep:
         are_apart = [isinstance(arg, Tensor) and (is_batched(arg) or arg.requires_grad) for arg in args]
         # It gets copies of parameters, since a fused optimizer, say, would write the examples' data into them.
