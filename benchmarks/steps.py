@@ -7,7 +7,7 @@ The modes take their steps in turn. The columns:
 
     step    the median step, the first left out; its ratio is to the ordinary steps of the same rounds
     peak    a process's peak resident memory, first step included, above its size with all code loaded
-    first   what the first step takes beyond the median, in ordinary steps; hushgrad's holds its proof
+    first   what the first step takes beyond the median, in ordinary steps
     state   a rank's parameters, gradients and optimizer state, over those of one process
 """
 

@@ -147,21 +147,6 @@ def test_a_modules_members_are_its_parameters_and_children():
     assert found == ["0", "weight", "bias", inner, inner.weight, None]
 
 
-def test_what_the_proof_asks_of_the_dispatcher():
-    class Listening(private.TorchDispatchMode):
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            heard.add(private.is_in_backward())
-            return func(*args, **(kwargs or {}))
-
-    heard, x = set(), torch.ones(1, requires_grad=True)
-    with Listening():
-        assert private.has_dispatch_mode()
-        x.sin().sum().backward()
-    assert heard == {False, True} and not private.has_dispatch_mode()
-    assert private.operator_defaults(torch.ops.aten.add.Tensor) == {"alpha": 1}
-    assert private.has_storage(x) and not private.has_storage(x.to_sparse())
-
-
 def test_torch_function_can_be_turned_off_for_modes_too():
     class Refusing(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, *_):
@@ -185,32 +170,6 @@ def test_a_trace_is_noticed_and_its_sizes_have_values():
     seen = []
     make_fx(look, tracing_mode="symbolic")(torch.ones(5))
     assert seen == [True, torch.SymInt, 5] and not private.is_tracing()
-
-
-def test_composites_and_interception():
-    assert private.is_composite(torch.ops.aten.linear.default) and not private.is_composite(
-        torch.ops.aten.mm.default
-    )
-    with private.without_interception():
-        assert not private.is_intercepting()
-    assert private.is_intercepting()
-
-
-def test_a_dispatch_mode_is_put_in_place_and_can_tell_a_script():
-    found = []
-
-    class Mode(private.TorchDispatchMode):
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            found.append(private.is_in_script())
-            return func(*args, **kwargs or {})
-
-    script, x = torch.jit.CompilationUnit("def negated(x):\n    return -x\n"), torch.ones(1)
-    private.edit_dispatch_modes(lambda modes: [Mode(), *modes])
-    try:
-        script.negated(x.abs())
-    finally:
-        private.edit_dispatch_modes(lambda modes: modes[1:])
-    assert found == [False, True] and not private.has_dispatch_mode()
 
 
 def test_a_process_group_counts_its_collectives_and_tells_its_time_out(monkeypatch):
@@ -243,3 +202,36 @@ def test_a_callback_runs_once_the_backward_pass_has_ended():
     )
     loss.backward()
     assert seen == [3]
+
+
+def test_a_backward_pass_and_a_functions_forward_are_noticed():
+    class Looking(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            heard.append((private.is_in_function(), private.is_in_backward()))
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            heard.append(private.is_in_backward())
+            return gradient
+
+    heard = []
+    Looking.apply(torch.ones((), requires_grad=True)).backward()
+    with torch.no_grad():
+        assert heard == [(True, False), True] and not private.is_in_function()
+
+
+def test_a_subclass_can_be_passed_by():
+    class Refusing(torch.Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, *_):
+            raise AssertionError
+
+    x = torch.ones(2)
+    with private.without_subclasses():
+        twin = private.as_subclass(x, Refusing)
+        assert type(twin + 1) is torch.Tensor and not private.is_intercepting()
+        assert private.storage_of(twin) is private.storage_of(x) and private.storage_of(x.to_sparse()) is None
+    with pytest.raises(AssertionError):
+        twin + 1

@@ -28,6 +28,9 @@ _STRICT = {
     "specialize_int": True,
     "suppress_errors": False,
     "allow_rnn": True,
+    # Else torch 2.11 would miss a change to a closure's variable, or to a function's default.
+    "use_recursive_dict_tags_for_guards": False,
+    "skip_guards_on_constant_func_defaults": False,
 }
 
 

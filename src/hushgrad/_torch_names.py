@@ -12,12 +12,12 @@ from hushgrad._errors import HushgradError
 # For each module or class, the private members that `_torch_private` uses.
 NAMES = {
     "torch": "_chunk_cat _foreach_add_ _foreach_copy_",
-    "torch:Tensor": "_backward_hooks _base _post_accumulate_grad_hooks _version",
+    "torch:Tensor": "_backward_hooks _base _make_subclass _post_accumulate_grad_hooks _version",
     "torch._C": (
-        "DisableTorchFunction DisableTorchFunctionSubclass DispatchKey _TorchDispatchModeKey _current_graph_task_id "
-        "_get_dispatch_mode _get_fp32_precision_getter _has_storage _is_torch_function_enabled "
-        "_len_torch_dispatch_stack _nn.pad _set_fp32_precision_setter _profiler.gather_traceback "
-        "_profiler.symbolize_tracebacks _autograd._top_saved_tensors_default_hooks"
+        "DisableTorchFunction DisableTorchFunctionSubclass TensorBase _DisableTorchDispatch _TorchDispatchModeKey "
+        "_autograd._top_saved_tensors_default_hooks _current_graph_task_id _get_dispatch_mode "
+        "_get_fp32_precision_getter _has_storage _is_fwd_grad_enabled _is_torch_function_enabled _nn.pad "
+        "_set_fp32_precision_setter"
     ),
     "torch.autograd:Variable": "_execution_engine.queue_callback",
     "torch.autograd.graph": "_engine_run_backward",
@@ -25,7 +25,7 @@ NAMES = {
     "torch.nn:Module": "_apply _compiled_call_impl",
     "torch.nn.parallel:DistributedDataParallel": "_get_active_ddp_module",
     "torch:ops.aten.add.Tensor": "_schema",
-    "torch.utils._python_dispatch": "TorchDispatchMode _disable_current_modes _pop_mode _push_mode",
+    "torch.utils._python_dispatch": "TorchDispatchMode _disable_current_modes is_traceable_wrapper_subclass",
     "torch.utils._pytree": "tree_flatten tree_leaves tree_map_only tree_map_with_path tree_unflatten",
 }
 DISTRIBUTED_NAMES = {
@@ -37,7 +37,8 @@ COMPILER_NAMES = {
     "torch._dispatch.python": "enable_python_dispatcher",
     "torch._dynamo": (
         "maybe_mark_dynamic exc.FailOnRecompileLimitHit config.allow_rnn config.skip_nnmodule_hook_guards "
-        "config.specialize_float config.specialize_int config.suppress_errors"
+        "config.specialize_float config.specialize_int config.suppress_errors "
+        "config.use_recursive_dict_tags_for_guards config.skip_guards_on_constant_func_defaults"
     ),
     "torch._guards": "detect_fake_mode",
     "torch._higher_order_ops.wrap": "tag_activation_checkpoint",
@@ -49,7 +50,7 @@ VMAP_NAMES = {
     "torch": "_VF autograd.function._SingleLevelFunction",
     "torch:Tensor": "_make_wrapper_subclass",
     "torch._C": (
-        "DispatchKeySet _ExcludeDispatchKeyGuard _FunctionBase _are_functorch_transforms_active "
+        "DispatchKey DispatchKeySet _ExcludeDispatchKeyGuard _FunctionBase _are_functorch_transforms_active "
         "_autograd._get_sequence_nr _dispatch_get_registrations_for_dispatch_key _swap_tensor_impl"
     ),
     "torch._C._functorch": (

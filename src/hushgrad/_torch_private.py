@@ -1,7 +1,7 @@
 """Every private PyTorch name that hushgrad uses. `_torch_names` lists them, and their tests pin each one."""
 
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from itertools import chain
 from operator import attrgetter, methodcaller
@@ -18,7 +18,11 @@ from hushgrad._torch_names import missing, require_members, require_names
 
 require_names()
 
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _pop_mode, _push_mode  # noqa: E402
+from torch.utils._python_dispatch import (  # noqa: E402
+    TorchDispatchMode,
+    _disable_current_modes,
+    is_traceable_wrapper_subclass,
+)
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_map_with_path, tree_unflatten  # noqa: E402
 
 __all__ = [
@@ -33,7 +37,6 @@ __all__ = [
 without_interception: Callable[[], AbstractContextManager[None]] = torch._C.DisableTorchFunctionSubclass
 without_torch_function: Callable[[], AbstractContextManager[None]] = torch._C.DisableTorchFunction
 is_intercepting: Callable[[], bool] = torch._C._is_torch_function_enabled
-has_storage: Callable[[Tensor], bool] = torch._C._has_storage
 without_dispatch_modes: Callable[[], AbstractContextManager[Any]] = _disable_current_modes
 # How torch rounds the inputs of fp32 products, by (backend, operation). Not all of these have a public setter.
 fp32_precision: Callable[[str, str], str] = torch._C._get_fp32_precision_getter
@@ -43,6 +46,32 @@ PAD: Callable[..., Tensor] = torch._C._nn.pad
 # `copy_` and `add_` on lists of tensors, as one operator.
 copy_each: Callable[[list[Tensor], list[Tensor]], object] = torch._foreach_copy_
 add_each: Callable[[list[Tensor], list[Tensor]], object] = torch._foreach_add_
+
+
+@contextmanager
+def without_subclasses() -> Iterator[None]:
+    """Within the block, torch takes a subclass's tensor that has memory of its own for a plain one."""
+    with torch._C.DisableTorchFunctionSubclass(), torch._C._DisableTorchDispatch():
+        yield
+
+
+def as_subclass(tensor: Tensor, kind: type[Tensor]) -> Tensor:
+    """In the same memory and the same graph. Only one that needs a gradient counts as a view."""
+    return tensor.as_subclass(kind) if tensor.requires_grad else Tensor._make_subclass(kind, tensor)
+
+
+def storage_of(value: object) -> Any:
+    """The memory that a tensor's views share; None for anything without any, such as a wrapper."""
+    if not (isinstance(value, Tensor) and torch._C._has_storage(value)) or is_traceable_wrapper_subclass(
+        value
+    ):
+        return None
+    return torch._C.TensorBase.untyped_storage(value)
+
+
+def is_in_function() -> bool:
+    """Whether the `forward` of an `autograd.Function` is running."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 def rows_by_rank(tensors: list[Tensor], ranks: int) -> Tensor:
@@ -60,15 +89,6 @@ def operator_arguments(operator: Any) -> list[tuple[str, bool]]:
     return [(a.name, a.alias_info is not None and a.alias_info.is_write) for a in operator._schema.arguments]
 
 
-def operator_defaults(operator: Any) -> dict[str, Any]:
-    return {a.name: a.default_value for a in operator._schema.arguments if a.has_default_value()}
-
-
-def is_composite(operator: Any) -> bool:
-    """Whether `operator.decompose` runs it as other operators."""
-    return bool(operator.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd))
-
-
 def opened(function: Any) -> Callable[..., Any]:
     """`function` without its own hand-over to `__torch_function__`, so that its steps are seen in its place."""
     scope = {**function.__globals__, "has_torch_function": lambda tensors: False}
@@ -82,12 +102,6 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def is_in_script() -> bool:
-    """Whether TorchScript's interpreter has called the running code."""
-    profiler = torch._C._profiler
-    return bool(profiler.symbolize_tracebacks([profiler.gather_traceback(False, True, False)])[0])
-
-
 def is_tracing() -> bool:
     """Whether operators are being written into a graph, so that tensors have no values and sizes may be symbols."""
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
@@ -96,17 +110,6 @@ def is_tracing() -> bool:
 def present_value(size: Any) -> int:
     """A size as it is now. In a trace, a choice that is made by it holds for all sizes."""
     return size if isinstance(size, int) else size.node.hint
-
-
-def has_dispatch_mode() -> bool:
-    return torch._C._len_torch_dispatch_stack() > 0
-
-
-def edit_dispatch_modes(edit: Callable[[list[Any]], list[Any]]) -> None:
-    """Replace this thread's dispatch modes, which are listed from the outermost on."""
-    modes = [_pop_mode() for _ in range(torch._C._len_torch_dispatch_stack())]
-    for mode in edit(modes[::-1]):
-        _push_mode(mode)
 
 
 def has_gradient_hook(parameter: Tensor) -> bool:

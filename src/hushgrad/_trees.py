@@ -60,7 +60,3 @@ def leaves(tree: Any) -> dict[Path, Any]:
     found: dict[Path, Any] = {}
     replaced(tree, found.setdefault)
     return found
-
-
-def spelled(path: Path) -> str:
-    return "".join(f"[{key!r}]" for key in path)

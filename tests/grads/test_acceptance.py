@@ -1,10 +1,12 @@
 """One added item moves the sum by at most C, or the run is refused before that step is released.
 
-That holds whatever the model, the loss, the collator or the dataset does across examples, from whichever step on.
+That holds whatever the model, the loss, the collator or the dataset does across examples, from whichever step on,
+under the trainer and in an Opacus loop.
 """
 
 import contextlib
 import enum
+import gc
 import random
 import warnings
 
@@ -12,40 +14,89 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import collators
+from support import collators, loops
 from support.mixers import MIXERS
 from support.modules import Net, floats, wavy_loss
 from support.oracle import full_batch_trainer, norm, released_sum
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader, default_collate
 
 import hushgrad
+from hushgrad.opacus import PrivacyEngine
+from hushgrad.opacus.utils.batch_memory_manager import wrap_data_loader
 
 BOUND, STEPS = 0.01, 3
 every_start = pytest.mark.parametrize("start", [0, 2], ids=["from the start", "late"])
 
 
-def sums(program, items, start, **options):
+@pytest.fixture(scope="module", autouse=True)
+def few_objects():
+    """Each private loop begins with a look at all of the process's objects, which takes long in a test run."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
+class Loop:
+    """An Opacus program, with as much of a trainer's interface as these tests use."""
+
+    def __init__(
+        self, model, loss_fn, dataset, bound, seed, collate_fn=default_collate, micro_batch_size=None
+    ):
+        self.engine, self.loss_fn = PrivacyEngine(), loss_fn
+        self.model, self.optimizer, self.loader = self.engine.make_private(
+            module=model,
+            optimizer=torch.optim.SGD(model.parameters(), lr=0.0),
+            data_loader=DataLoader(dataset, len(dataset), collate_fn=collate_fn),
+            noise_multiplier=0.0,
+            noise_generator=torch.Generator().manual_seed(seed),
+            max_grad_norm=bound,
+        )
+        if micro_batch_size:
+            self.loader = wrap_data_loader(
+                data_loader=self.loader, max_batch_size=micro_batch_size, optimizer=self.optimizer
+            )
+
+    def step(self):
+        for batch in self.loader:
+            self.loss_fn(self.model, batch).mean().backward()
+            self.optimizer.step()
+
+    @property
+    def steps_taken(self):
+        return sum(steps for *_, steps in self.engine.accountant.history)
+
+
+both_fronts = pytest.mark.parametrize("front", [full_batch_trainer, Loop], ids=["trainer", "loop"])
+
+
+def sums(front, program, items, start, **options):
     """Each released sum, until the run ends or is refused. `program` is told whether its mixing is on."""
     torch.manual_seed(0)
-    clock = {"on": False}
+    clock, step, trainer = {"on": False}, 0, None
     model, loss_fn, more = program(lambda: clock["on"])
     dataset = more.pop("dataset", lambda items: items)(items)
-    trainer = full_batch_trainer(model, loss_fn, dataset, BOUND, seed=0, **more, **options)
     with warnings.catch_warnings(action="ignore"), contextlib.suppress(hushgrad.HushgradError):
+        trainer = front(model, loss_fn, dataset, BOUND, seed=0, **more, **options)
         for step in range(STEPS):
             clock["on"] = step >= start
             trainer.step()
             yield released_sum(model, len(items))
-    assert trainer.steps_taken in (step, STEPS)
+    assert trainer is None or trainer.steps_taken in (step, STEPS)
 
 
-def steps_within_bound(program, items, added, start, **options):
+def steps_within_bound(front, program, items, added, start, **options):
     """The item goes first, where it moves every other one to another row. Returns the steps that both runs took."""
-    both = [list(sums(program, data, start, **options)) for data in (items, [added, *items])]
+    both = [list(sums(front, program, data, start, **options)) for data in (items, [added, *items])]
     for without, found in zip(*both, strict=False):
         assert norm({name: found[name] - without[name] for name in found}) <= 1.001 * BOUND
     return min(map(len, both))
+
+
+def least(front, start):
+    """The trainer trains on each example alone. A loop that computes something else is refused."""
+    return start if front is Loop else STEPS
 
 
 def two_layers(between=torch.tanh):
@@ -124,11 +175,12 @@ IN_MODEL = MIXERS | {
 
 @every_start
 @pytest.mark.parametrize("name", IN_MODEL)
-def test_in_the_model(name, start):
+@both_fronts
+def test_in_the_model(front, name, start):
     def program(is_on):
         return two_layers(lambda x: IN_MODEL[name](x) if is_on() else x), wavy_loss, {}
 
-    assert steps_within_bound(program, floats(2, 3, count=9), outlier(2, 3), start) == STEPS
+    assert steps_within_bound(front, program, floats(2, 3, count=9), outlier(2, 3), start) == STEPS
 
 
 def class_weighted(model, x):
@@ -152,17 +204,21 @@ IN_LOSS = {
     "class weights": class_weighted,
     "a shared perturbation": adversarial,
 }
+# A loop is assumed to use the number of examples only as a size or as a divisor.
+LOSS_CASES = [(full_batch_trainer, name) for name in IN_LOSS] + [
+    (Loop, name) for name in IN_LOSS if "size" not in name
+]
 
 
 @every_start
-@pytest.mark.parametrize("name", IN_LOSS)
-def test_in_the_loss(name, start):
+@pytest.mark.parametrize(("front", "name"), LOSS_CASES)
+def test_in_the_loss(front, name, start):
     def program(is_on):
         return two_layers(), lambda m, x: (IN_LOSS[name] if is_on() else wavy_loss)(m, x), {}
 
-    assert (
-        steps_within_bound(program, floats(2, 3, count=9), outlier(2, 3), start, micro_batch_size=4) == STEPS
-    )
+    assert steps_within_bound(
+        front, program, floats(2, 3, count=9), outlier(2, 3), start, micro_batch_size=4
+    ) >= least(front, start)
 
 
 def masked_sum(model, x):
@@ -179,13 +235,14 @@ PADDED_LENGTH = {
 
 @every_start
 @pytest.mark.parametrize("name", PADDED_LENGTH)
-def test_in_the_padded_length(name, start):
+@both_fronts
+def test_in_the_padded_length(front, name, start):
     def program(is_on):
         options = {"collate_fn": lambda rows: pad_sequence(rows, batch_first=True)}
         return two_layers(), lambda m, x: (PADDED_LENGTH[name] if is_on() else masked_sum)(m, x), options
 
     items = [torch.randn(length, 3).double() for length in (3, 7, 12, 9, 20, 25, 18, 5)]
-    assert steps_within_bound(program, items, outlier(61, 3), start) == STEPS
+    assert steps_within_bound(front, program, items, outlier(61, 3), start) >= least(front, start)
 
 
 def loss_of_any_batch(model, batch):
@@ -198,7 +255,8 @@ def loss_of_any_batch(model, batch):
 
 @every_start
 @pytest.mark.parametrize("name", sorted(collators.MIXING.keys() - {"mixup and noise", "needs company"}))
-def test_in_the_collator(name, start):
+@both_fronts
+def test_in_the_collator(front, name, start):
     def program(is_on):
         def collate(items):
             return (collators.MIXING[name] if is_on() else collators.xs)(items)
@@ -206,7 +264,7 @@ def test_in_the_collator(name, start):
         return two_layers(), loss_of_any_batch, {"collate_fn": collate}
 
     added, *items = collators.make_items([1, 3, 8, 5, 2, 6, 4, 7])
-    steps_within_bound(program, items, added | {"x": added["x"] * 1e3}, start)
+    steps_within_bound(front, program, items, added | {"x": added["x"] * 1e3}, start)
 
 
 class Transformed:
@@ -226,14 +284,15 @@ class Transformed:
 
 
 @every_start
-def test_in_the_datasets_transform(start):
+@both_fronts
+def test_in_the_datasets_transform(front, start):
     def program(is_on):
         def dataset(items):
             return Transformed(items, lambda x: x / x.abs().max() if is_on() else x)
 
         return two_layers(), wavy_loss, {"dataset": dataset}
 
-    assert steps_within_bound(program, floats(2, 3, count=9), outlier(2, 3), start) == STEPS
+    assert steps_within_bound(front, program, floats(2, 3, count=9), outlier(2, 3), start) == STEPS
 
 
 class Running:
@@ -261,7 +320,12 @@ STATISTICS = {
 @every_start
 @pytest.mark.parametrize("place", ["model", "loss", "collator", "dataset"])
 @pytest.mark.parametrize("name", STATISTICS)
-def test_in_state(name, place, start):
+@both_fronts
+def test_in_state(front, name, place, start):
+    parts = (
+        3 if (front, name, place) != (Loop, "a count of calls", "loss") else None
+    )  # a loop must not count them
+
     def program(is_on):
         scale = Running(STATISTICS[name], is_on)
         model = Net(
@@ -278,10 +342,11 @@ def test_in_state(name, place, start):
         )
 
     items = floats(2, 3, count=9)
-    assert steps_within_bound(program, items, outlier(2, 3), start, micro_batch_size=3) >= start
+    assert steps_within_bound(front, program, items, outlier(2, 3), start, micro_batch_size=parts) >= start
 
 
-def test_in_a_memory_bank():
+@both_fronts
+def test_in_a_memory_bank(front):
     def program(is_on):
         bank = []
 
@@ -293,7 +358,7 @@ def test_in_a_memory_bank():
 
         return two_layers(nn.Identity()), loss_fn, {}
 
-    assert steps_within_bound(program, floats(2, 3, count=9), outlier(2, 3), 0) <= 1
+    assert steps_within_bound(front, program, floats(2, 3, count=9), outlier(2, 3), 0) <= 1
 
 
 def test_in_a_draw_that_a_pass_shares():
@@ -307,7 +372,12 @@ def test_in_a_draw_that_a_pass_shares():
 
         return two_layers(between), wavy_loss, {}
 
-    assert steps_within_bound(program, floats(2, 3, count=9), outlier(2, 3), 0, micro_batch_size=3) == STEPS
+    assert (
+        steps_within_bound(
+            full_batch_trainer, program, floats(2, 3, count=9), outlier(2, 3), 0, micro_batch_size=3
+        )
+        == STEPS
+    )
 
 
 class Task(enum.Enum):
@@ -328,8 +398,10 @@ FIELDS = {
 }
 
 
-@pytest.mark.parametrize("name", FIELDS)
-def test_in_the_form_of_an_item(name):
+@pytest.mark.parametrize(
+    ("front", "name"), [*((full_batch_trainer, name) for name in FIELDS), (Loop, "a dtype")]
+)
+def test_in_the_form_of_an_item(front, name):
     usual, rare, sign = FIELDS[name]
 
     def program(is_on):
@@ -340,10 +412,11 @@ def test_in_the_form_of_an_item(name):
         return two_layers(), lambda m, batch: wavy_loss(m, batch["x"]) * sign(batch), options
 
     items = [{"x": x} | usual for x in floats(2, 3, count=9)]
-    assert steps_within_bound(program, items, {"x": outlier(2, 3)} | rare, 0) == STEPS
+    assert steps_within_bound(front, program, items, {"x": outlier(2, 3)} | rare, 0) >= least(front, 0)
 
 
-def test_in_a_growing_map_of_labels():
+@both_fronts
+def test_in_a_growing_map_of_labels(front):
     def program(is_on):
         numbers = {}
 
@@ -358,7 +431,7 @@ def test_in_a_growing_map_of_labels():
         )
 
     items = list(zip(floats(2, 3, count=9), "abababaab", strict=True))
-    assert steps_within_bound(program, items[:-1], (outlier(2, 3), "b"), 0) == 0
+    assert steps_within_bound(front, program, items[:-1], (outlier(2, 3), "b"), 0) == 0
 
 
 def test_between_people():
@@ -372,4 +445,52 @@ def test_between_people():
         return two_layers(lambda x: x - x.mean(0) / 2), wavy_loss, {"dataset": people, "collate_fn": collate}
 
     items = [floats(2, 3, count=count) for count in (1, 3, 2, 4, 3)]
-    assert steps_within_bound(program, items, [outlier(2, 3)] * 3, 0) == STEPS
+    assert steps_within_bound(full_batch_trainer, program, items, [outlier(2, 3)] * 3, 0) == STEPS
+
+
+def labelled(count):
+    return [(x, torch.tensor(row % 2)) for row, x in enumerate(floats(3, count=count))]
+
+
+def classifier():
+    return nn.Sequential(nn.Linear(3, 4), nn.LeakyReLU(0.3), nn.Linear(4, 3)).double()
+
+
+@every_start
+@pytest.mark.parametrize("name", loops.LOSSES)
+def test_in_the_loops_loss(name, start):
+    def program(is_on):
+        return (
+            classifier(),
+            lambda m, b: (loops.LOSSES[name] if is_on() else F.cross_entropy)(m(b[0]), b[1]),
+            {},
+        )
+
+    assert steps_within_bound(Loop, program, labelled(9), (outlier(3), torch.tensor(2)), start) >= start
+
+
+@pytest.mark.parametrize(
+    "kind", [torch.Tensor.item, lambda scale: scale.numpy()[None]], ids=["number", "array"]
+)
+def test_in_a_python_value_that_the_model_returns(kind):
+    def program(is_on):
+        def loss_fn(model, batch):
+            out, scale = model(batch[0])
+            return F.mse_loss(out[:, 0], batch[1] / torch.as_tensor(scale))
+
+        return Net(lambda m, x: (m.inner(x.tanh()), kind(x.abs().max())), inner=classifier()), loss_fn, {}
+
+    assert steps_within_bound(Loop, program, labelled(9), (outlier(3), torch.tensor(2)), 0) == 0
+
+
+@every_start
+@pytest.mark.parametrize("name", loops.INPUTS)
+def test_in_the_loops_inputs(name, start):
+    def program(is_on):
+        return (
+            classifier(),
+            lambda m, b: F.cross_entropy(m(loops.INPUTS[name](b[0]) if is_on() else b[0]), b[1]),
+            {},
+        )
+
+    assert steps_within_bound(Loop, program, labelled(9), (outlier(3), torch.tensor(2)), start) == start

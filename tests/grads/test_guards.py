@@ -82,6 +82,7 @@ UPDATES = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:Examples run one at a time")
 @every_front
 @pytest.mark.parametrize("update", UPDATES)
 def test_a_write_in_the_backward_pass_is_refused(update, front):

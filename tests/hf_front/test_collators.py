@@ -4,8 +4,10 @@ import pytest
 import torch
 import transformers
 from hf_front import tiny
+from opacus_front.programs import Custom, private
+from torch.utils.data import DataLoader
 
-from hushgrad._data import MicroBatchLoader, Reader, RowCheck
+from hushgrad._data import MicroBatchLoader, Reader
 from hushgrad._layout import Layout
 
 LABELS = {
@@ -28,16 +30,20 @@ CASES = [
 
 @pytest.mark.parametrize("side", ["left", "right"])
 @pytest.mark.parametrize(("kind", "labels", "options"), CASES)
-def test_no_fault_is_found(kind, labels, options, side):
+def test_an_opacus_loop_trains_on_its_batches_with_no_warning(kind, labels, options, side):
     torch.manual_seed(0)
     options = {name: own() if callable(own) else own for name, own in options.items()}
     collator = getattr(transformers, f"DataCollator{kind}")(tiny.tokenizer(padding_side=side), **options)
-    check, is_masked = RowCheck(), getattr(collator, "mlm", False)
-    for seed, count in enumerate([2, 7, 3, 2, 8, 4]):
+    is_masked = getattr(collator, "mlm", False)
+    for seed, count in enumerate([2, 7, 3]):
         items = tiny.rows(LABELS[labels], count, seed)
         items = [{key: own for key, own in item.items() if key != "note"} for item in items]
-        batch, _, fault, _ = check(collator, items)
-        assert fault is None and type(batch) is type(collator(items))
+        model = Custom(lambda layers, ids, mask: layers["a"](ids)[..., 0] * mask, a=torch.nn.Embedding(99, 1))
+        model, optimizer, loader = private(model, loader=DataLoader(items, count, collate_fn=collator))
+        batch = next(iter(loader))
+        (model(batch["input_ids"], mask := batch["attention_mask"]) * mask).sum(1).mean().backward()
+        optimizer.step()
+        assert type(batch) is type(collator(items))
         if is_masked:
             restored = torch.where(batch["labels"] < 0, batch["input_ids"], batch["labels"])
             rows = [

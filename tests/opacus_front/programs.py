@@ -147,11 +147,20 @@ def epoch(model, optimizer, loader, loss_fn=class_loss):
 
 
 def assert_exact(
-    model, items, loss_fn, *, alone=None, tolerance=1e-9, fast=True, collate_fn=None, **settings
+    model,
+    items,
+    loss_fn,
+    *,
+    alone=None,
+    tolerance=1e-9,
+    fast=True,
+    collate_fn=None,
+    some_clipped=True,
+    **settings,
 ):
     """Two steps with `loss_fn` each release the float64 loop over `alone`, by default the same function."""
     gradients = oracle.example_gradients(model, alone or loss_fn, items, collate_fn)
-    bound = oracle.splitting_bound(gradients)
+    bound = oracle.splitting_bound(gradients) if some_clipped else 0.01
     loader = DataLoader(items, batch_size=len(items), collate_fn=collate_fn or default_collate)
     wrapped, optimizer, *ghost, loader = private(
         model, loader=loader, lr=0.0, max_grad_norm=bound, **settings

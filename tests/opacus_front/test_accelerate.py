@@ -40,15 +40,15 @@ def forget():
 class Run:
     """The expected batch size is 4 over all processes."""
 
-    def __init__(self, order, mixes=False, batch_size=4, loading=None, **options):
+    def __init__(self, order, is_slow=False, batch_size=4, loading=None, **options):
         forget()
         self.accelerator = Accelerator(
             cpu=True, dataloader_config=DataLoaderConfiguration(**loading or {}), **options
         )
         self.engine, (self.model, items) = PrivacyEngine(), task("mlp")
         model = (
-            Custom(lambda own, x: own["all"](x + 0 * x.sum(0)), all=self.model).float()
-            if mixes
+            Custom(lambda own, x: own["all"](torch.from_numpy(x.numpy())), all=self.model).float()
+            if is_slow
             else self.model
         )
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.5)
@@ -153,9 +153,9 @@ def on_each_rank(folder):
     )
     warnings.filterwarnings("error", ".*trains alone")
 
-    def mixing():
+    def slow():
         with pytest.warns(UserWarning, match="one at a time"):
-            return Run("prepare last", mixes=True).train()
+            return Run("prepare last", is_slow=True).train()
 
     def without_the_loader():
         run = Run(None)
@@ -180,7 +180,7 @@ def on_each_rank(folder):
             ).train(),
             "last": lambda: Run("prepare last").train(),
             "in parts": lambda: in_parts("prepare last"),
-            "mixing": mixing,
+            "slow": slow,
             "resumed first": lambda: resumed("prepare first", folder / "first", batch_size=2),
             "resumed last": lambda: resumed("prepare last", folder / "last"),
             "without the loader": without_the_loader,
@@ -195,4 +195,4 @@ def test_two_processes_give_the_weights_of_one(tmp_path):
         first, second = results_of(outcomes, name)
         if not name.startswith("without"):
             torch.testing.assert_close(first[0], expected, msg=name)
-            assert torch.equal(first[0], second[0]) and first[1:] == second[1:] == (HISTORY, name == "mixing")
+            assert torch.equal(first[0], second[0]) and first[1:] == second[1:] == (HISTORY, name == "slow")

@@ -7,8 +7,6 @@ from opacus_front.programs import Custom, assert_exact
 from support.architectures import FAST, ROUTED, labels_of
 from torch import nn
 
-import hushgrad
-
 
 def built_in(case):
     def loss(model, batch):
@@ -41,10 +39,11 @@ def test_a_frozen_encoder_outside_the_private_model():
         return layers["head"]((features * mask[..., None]).sum(1) / mask.sum(1, keepdim=True))
 
     def loss(model, batch):
-        return model(encoder(**batch).last_hidden_state, batch["attention_mask"]).square().mean()
+        return 0.5 * model(encoder(**batch).last_hidden_state, batch["attention_mask"]).square().mean()
 
     model = Custom(pooled, head=nn.Linear(encoder.config.dim, 2))
     assert_exact(model, case.items(), loss, collate_fn=case.collate_fn, tolerance=1e-5)
+    assert not (encoder._forward_hooks or encoder._forward_pre_hooks)
 
 
 @pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable`")
@@ -52,6 +51,5 @@ def test_tied_weights_under_activation_checkpointing():
     check(replace(FAST["gpt2"], adapt=lambda model: model.gradient_checkpointing_enable() or model))
 
 
-def test_trained_experts_run_one_example_at_a_time():
-    with pytest.warns(hushgrad.FallbackWarning):
-        check(ROUTED["mixtral"], fast=False)
+def test_trained_experts():
+    check(ROUTED["mixtral"])

@@ -112,6 +112,14 @@ def test_sequence_first_with_as_many_tokens_as_examples():
     assert_exact(model, items, token_loss, collate_fn=collate, batch_first=False)
 
 
+def test_outputs_with_the_batch_second_can_be_viewed():
+    def loss(model, batch):
+        return model(batch).view(-1, 2).square().mean()
+
+    items, collate = list(torch.randn(6, 4, 3).double()), lambda rows: torch.stack(rows, 1)
+    assert_exact(nn.Linear(3, 2).double(), items, loss, collate_fn=collate, batch_first=False)
+
+
 def test_a_shared_mask_with_as_many_tokens_as_examples():
     def forward(layers, x, mask):
         return layers["attend"](x, x, x, attn_mask=mask)[0]
@@ -123,19 +131,19 @@ def test_a_shared_mask_with_as_many_tokens_as_examples():
     assert_exact(model, list(torch.randn(5, 5, 4).double()), loss)
 
 
-def test_one_call_together_and_one_alone_are_clipped_once():
+def test_calls_that_group_the_examples_differently_are_clipped_once():
     def forward(layers, x, mix):
         hidden = layers["a"](x)
-        return hidden + hidden.mean(0) if mix else hidden
+        return -hidden if mix and x.sum() > 0 else hidden
 
     def loss(model, batch):
         return F.cross_entropy(model(batch[0], False) * model(batch[0], True), batch[1])
 
-    with pytest.warns(hushgrad.FallbackWarning):
-        assert_exact(Custom(forward, a=nn.Linear(4, 3)), double_task("mlp")[1], loss, fast=False)
+    with pytest.warns(hushgrad.FallbackWarning, match="mixes examples"):
+        assert_exact(Custom(forward, a=nn.Linear(4, 3)), double_task("mlp")[1], loss)
 
 
-def test_a_model_that_mixes_examples_runs_them_one_at_a_time():
+def test_a_model_that_mixes_examples_is_trained_on_each_alone():
     def forward(layers, x):
         hidden = layers["a"](x)
         return layers["b"](hidden + hidden.mean(0)).squeeze()
@@ -145,7 +153,46 @@ def test_a_model_that_mixes_examples_runs_them_one_at_a_time():
 
     with pytest.warns(hushgrad.FallbackWarning, match="mixes examples"):
         model = Custom(forward, a=nn.Linear(4, 5), b=nn.Linear(5, 1))
-        assert "mixes" in assert_exact(model, double_task("mlp")[1], loss, fast=False).fallback_reason
+        assert_exact(model, double_task("mlp")[1], loss)
+
+
+@pytest.mark.parametrize("calls", [1, 2])
+def test_a_backward_half_that_fails_in_lockstep_runs_again_one_at_a_time(calls):
+    class ThroughNumPy(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return 2 * x
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return torch.from_numpy(2 * gradient.numpy())
+
+    def loss(model, batch):
+        return F.cross_entropy(sum(model(batch[0] + shift) for shift in range(calls)), batch[1])
+
+    model = Custom(lambda layers, x: ThroughNumPy.apply(layers["a"](x)), a=nn.Linear(4, 3))
+    with pytest.warns(hushgrad.FallbackWarning, match="one at a time.*NumPy"):
+        assert_exact(model, double_task("mlp")[1], loss, fast=False)
+
+
+def test_examples_that_a_random_branch_regroups_keep_their_own_gradients():
+    def forward(layers, x):
+        return layers["a"](x) * (1 if torch.rand_like(x).sum() < 2 else 1.0)
+
+    assert_exact(Custom(forward, a=nn.Linear(4, 3)), double_task("mlp")[1], class_loss)
+
+
+def test_class_weights_within_the_model_do_not_cancel():
+    weight = torch.tensor([0.2, 1.0, 3.0]).double()
+    model = Custom(
+        lambda layers, x, y, how: F.cross_entropy(layers["a"](x), y, weight, reduction=how), a=nn.Linear(4, 3)
+    )
+    assert_exact(
+        model,
+        double_task("mlp")[1],
+        lambda m, batch: m(*batch, "mean"),
+        alone=lambda m, batch: m(*batch, "sum"),
+    )
 
 
 def test_each_example_may_be_divided_by_its_own_count():

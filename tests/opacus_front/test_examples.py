@@ -89,7 +89,7 @@ def test_imdb_on_poisson_samples():
 
     model = Custom(forward, embed=nn.Embedding(8, 3), pool=nn.AdaptiveAvgPool1d(1), head=nn.Linear(3, 2))
     with pytest.warns(FallbackWarning):  # its mean reads the padding
-        assert_exact(model, NAMES, classify, collate_fn=padded, fast=False)
+        assert_exact(model, NAMES, classify, collate_fn=padded)
 
 
 @pytest.mark.parametrize("kind", [DPLSTM, DPGRU, DPRNN])
@@ -100,7 +100,7 @@ def test_the_classifier_of_names(kind):
     rnn = kind(3, 2, num_layers=1, bidirectional=True, batch_first=True)
     model = Custom(forward, embed=nn.Embedding(8, 3), rnn=rnn, head=nn.Linear(4, 2))
     with pytest.warns(FallbackWarning):  # its last position is padding
-        assert_exact(model, random_split(NAMES, [4, 1])[0], classify, collate_fn=padded, fast=False)
+        assert_exact(model, random_split(NAMES, [4, 1])[0], classify, collate_fn=padded)
 
 
 def test_dcgan():
@@ -116,9 +116,9 @@ def test_dcgan():
                 optimizer.zero_grad(set_to_none=True)
                 ones, fake = torch.full((x.size(0),), 1.0), artist(code[: x.size(0)])
                 on_real = judge(x)
-                assert 0 < on_real.mean().item() < 1
                 (criterion(on_real, ones) + criterion(judge(fake.detach()), 1 - ones)).backward()
                 optimizer.step()
+                assert 0 < on_real.mean().item() < 1
                 other.zero_grad()
                 criterion(judge(fake), ones).backward()
                 other.step()

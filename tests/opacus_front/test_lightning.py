@@ -60,7 +60,7 @@ class Steps:
         self.automatic_optimization, self.dtypes = how != "manual", set()
 
     def forward(self, x):
-        return self.net(x + 0 * x.sum(0) if self.how == "mixing" else x)
+        return self.net(torch.from_numpy(x.numpy()) if self.how == "slow" else x)
 
     def configure_optimizers(self):
         loader, settings = self.trainer.datamodule.train_dataloader(), seeded() | self.settings
@@ -287,23 +287,23 @@ def on_each_rank(folder):
         with pytest.raises(HushgradError, match="the LightningModule itself"):
             run("part")
 
-    def mixing():
+    def slow():
         with pytest.warns(UserWarning, match="one at a time"):
-            return result(*run("mixing"))
+            return result(*run("slow"))
 
     cases = {how: lambda how=how: result(*run(how)) for how in ("automatic", "manual")}
     cases["parts"] = lambda: result(*run(None, model=InParts(), strategy="ddp_find_unused_parameters_true"))
-    return run_cases(cases | {"mixing": mixing, "resumed": resumed, "part": part})
+    return run_cases(cases | {"slow": slow, "resumed": resumed, "part": part})
 
 
 def test_two_processes_give_the_weights_of_one(tmp_path):
     outcomes, expected = run_ranks(on_each_rank, 2, tmp_path, timeout=200), plain_loop()
     results_of(outcomes, "part")
-    found = {how: results_of(outcomes, how) for how in ("automatic", "manual", "mixing", "parts")}
+    found = {how: results_of(outcomes, how) for how in ("automatic", "manual", "slow", "parts")}
     found["resumed"], found["again"] = zip(*results_of(outcomes, "resumed"), strict=True)
     for how, (first, second) in found.items():
         assert torch.equal(first[0], second[0]) and first[1] == second[1] == [(1.0, 1 / 3, 6)]
-        assert first[2] == (how == "mixing")
+        assert first[2] == (how == "slow")
         if how != "again":  # which starts without momentum
             torch.testing.assert_close(first[0], expected)
 

@@ -1,18 +1,29 @@
 """The private loader: what it makes of collate_fn, and what is charged for batches that get no step."""
 
+import copy
 import itertools
 import time
 
 import pytest
 import torch
-from opacus_front.programs import assert_exact, class_loss, epoch, private, task, weights
+from opacus_front.programs import (
+    Custom,
+    Tagger,
+    assert_exact,
+    class_loss,
+    double_task,
+    epoch,
+    private,
+    task,
+    weights,
+)
+from support.collators import HONEST, MIXING, RANDOM, make_items
 from support.ranks import run_ranks
 from torch import nn
-from torch.nn.utils.rnn import pad_sequence
 from torch.utils import data
 
 from hushgrad import BudgetExhaustedError, FallbackWarning, HushgradError
-from hushgrad._data import Arrangement, Padding
+from hushgrad._grads.lockstep.stack import taken_apart
 from hushgrad.opacus import PrivacyEngine
 from hushgrad.opacus.utils.batch_memory_manager import BatchMemoryManager
 
@@ -66,12 +77,72 @@ def centred(items):
     return x - x.mean(), y
 
 
-@pytest.mark.parametrize("collate", [centred, lambda items: data.default_collate(items[:5])])
-def test_a_batch_that_mixes_is_built_from_its_items_with_one_warning(collate):
+def test_a_batch_that_mixes_is_built_from_its_items_with_one_warning():
     model, dataset = task("mlp")
-    with pytest.warns(FallbackWarning, match=r"differ from the ones as written.*batch\[[01]\]") as caught:
-        assert_exact(model.double(), [(x.double(), y) for x, y in dataset], class_loss, collate_fn=collate)
+    with pytest.warns(FallbackWarning, match="differ from the ones as written") as caught:
+        assert_exact(model.double(), [(x.double(), y) for x, y in dataset], class_loss, collate_fn=centred)
     assert len(caught) == 1
+
+
+@pytest.mark.parametrize(
+    "name", sorted(HONEST.keys() - {"shuffled", "way back", "shifted", "two dimensions"})
+)
+def test_a_collate_fn_that_keeps_examples_apart_gives_its_own_batch(name):
+    items = make_items([3, 8, 5, 2, 6, 4])
+    found, expected = (
+        taken_apart(batch)[1]
+        for batch in (next(iter(loader_of(items, HONEST[name])[2])), HONEST[name](items))
+    )
+    pairs = [pair for pair in zip(found, expected, strict=True) if isinstance(pair[1], torch.Tensor)]
+    for tensor, wanted in pairs:
+        torch.testing.assert_close(copy.copy(tensor), wanted, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("name", ["masked", "masked on the left", "random length", "crop", "noisy views"])
+@pytest.mark.filterwarnings("error")
+def test_a_random_collate_fn_trains_on_the_draws_that_the_loop_sees(name):
+    def loss(model, batch):
+        seen.append(first := batch[0] if isinstance(batch, tuple) else batch)
+        return model(first.double().clamp(min=0)[..., None]).sum()
+
+    seen, model = [], nn.Linear(1, 1, bias=False).double()
+    loader = data.DataLoader(make_items([3, 8, 5, 2, 6, 4]), 6, collate_fn=RANDOM[name])
+    masked = Custom(lambda layers, x: layers["a"](x).flatten(1).sum(1), a=model)
+    epoch(*private(masked, loader=loader, max_grad_norm=1e9, loss_reduction="sum"), loss)
+    assert float(model.weight.grad) == pytest.approx(float(seen[0].clamp(min=0).sum()))
+
+
+def test_a_collate_fn_may_shift_what_it_has_padded():
+    def loss(model, batch):
+        return (model(batch[0] % 11)[..., 0] * (batch[1] > 0)).square().sum() / len(batch[0])
+
+    assert_exact(Tagger().double(), make_items([3, 8, 5, 2, 6, 4]), loss, collate_fn=HONEST["shifted"])
+
+
+def test_mixup_in_collate_fn_is_told_although_it_draws():
+    def loss(model, batch):
+        return model(batch).square().mean()
+
+    loader = data.DataLoader(make_items([1] * 6), 6, collate_fn=MIXING["mixup"])
+    with pytest.warns(FallbackWarning, match="collate_fn mixes examples"):
+        epoch(*private(nn.Linear(4, 2).double(), loader=loader), loss)
+
+
+def test_a_collate_fn_may_sort_its_items():
+    def by_first(items):
+        return data.default_collate(sorted(items, key=lambda item: float(item[0][0])))
+
+    assert_exact(*double_task("mlp"), class_loss, collate_fn=by_first)
+
+
+def test_a_list_with_a_tensor_for_each_example():
+    def loss(model, batch):
+        return model([rows.double() for rows in batch]).square().mean()
+
+    model = Custom(
+        lambda layers, each: torch.stack([layers["a"](rows).mean(0) for rows in each]), a=nn.Linear(2, 3)
+    )
+    assert_exact(model, [torch.randn(2 + n % 2, 2) for n in range(6)], loss, collate_fn=list)
 
 
 def with_mean(items):
@@ -87,7 +158,7 @@ def refusal(wrap=lambda model: model):
     with torch.no_grad():
         assert class_loss(front[0], next(iter(front[2]))).isfinite()
     with pytest.raises(HushgradError) as caught:
-        epoch(*front)
+        epoch(*front, lambda model, batch: class_loss(model, batch) * (1 + batch[2]))
     assert torch.equal(weights(model), before) and not engine.accountant.history
     return str(caught.value)
 
@@ -96,23 +167,12 @@ def refusal_on_ranks():
     return refusal(nn.parallel.DistributedDataParallel)
 
 
-def test_a_batch_that_cannot_be_built_is_refused_but_serves_for_evaluation():
-    assert "collate_fn mixes examples: batch[2]" in refusal()
+def test_a_statistic_from_collate_fn_is_refused_but_serves_for_evaluation():
+    assert "couples the examples" in refusal()
 
 
 def test_one_rank_s_batch_is_refused_on_all():
-    assert all("collate_fn mixes examples: batch[2]" in text for text in run_ranks(refusal_on_ranks, 2))
-
-
-def test_the_session_keeps_the_batch_with_its_arrangement():
-    _, optimizer, loader = loader_of([torch.ones(2), torch.ones(4)], lambda rows: {"x": pad_sequence(rows)})
-    batch, (kept, arrangement) = next(iter(loader)), optimizer._session.handed_over
-    assert kept is batch
-    assert arrangement == Arrangement({("x",): {0: Padding(4, (2, 4), False)}}, {("x",): (1, (0, 1))})
-    _, optimizer, loader = loader_of([(torch.ones(2), "a")] * 3)
-    for _ in loader:
-        assert optimizer._session.handed_over[1] == Arrangement({}, {(0,): (0, (0, 1, 2))})
-    assert optimizer._session.handed_over is None
+    assert all("couples the examples" in text for text in run_ranks(refusal_on_ranks, 2))
 
 
 class Program:

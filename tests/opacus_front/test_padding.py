@@ -73,7 +73,7 @@ def next_token(model, batch):
 
 
 def masked_mean(out, batch):
-    mask = torch.arange(batch["lengths"].max()) < batch["lengths"][:, None]
+    mask = batch["ids"] > 0
     return label((out * mask[..., None]).sum(1) / mask.sum(1, keepdim=True), batch)
 
 
@@ -82,9 +82,9 @@ def with_a_causal_mask(model, batch):
     return tags(model(batch["ids"], torch.ones(length, length).triu(1).bool()), batch)
 
 
-def each_own_slice(out, batch):
-    lengths = batch["lengths"]
-    return sum(row[: n.item()].square().mean() for row, n in zip(out, lengths, strict=True)) / len(out)
+def by_its_sizes(out, batch):
+    size, length, classes = out.shape
+    return F.cross_entropy(out.view(size * length, classes), batch["tags"].view(size * length))
 
 
 def sorted_by_length(model, batch):
@@ -104,22 +104,19 @@ EXACT = {
         of_ids(lambda out, batch: F.cross_entropy(out, batch["tags"].flatten())),
     ),
     "the next token": (reader, next_token),
-    "a masked mean": (reader, of_ids(masked_mean)),
     "each one's last position": (
         reader,
         of_ids(lambda out, batch: label(out[torch.arange(len(out)), batch["lengths"] - 1], batch)),
     ),
     "the first position": (reader, of_ids(lambda out, batch: label(out[:, 0], batch))),
-    "each one's own slice": (reader, of_ids(each_own_slice)),
-    "a causal mask": (causal, with_a_causal_mask),
     "the length as an argument": (
         lambda layers, ids, length: causal(layers, ids, torch.ones(length, length).triu(1).bool()),
         lambda model, batch: tags(model(batch["ids"], batch["ids"].size(1)), batch),
     ),
-    "cut to the longest": (
-        reader,
-        of_ids(lambda out, batch: tags(out[:, : batch["lengths"].max().item()], batch)),
-    ),
+    "a masked mean": (reader, of_ids(masked_mean)),
+    "by its sizes": (reader, of_ids(by_its_sizes)),
+    "with noise": (reader, of_ids(lambda out, batch: tags(out + 0 * torch.randn_like(out), batch))),
+    "a weight after the first size": (reader, of_ids(lambda out, batch: 0.5 * over_a_constant(out, batch))),
     "sorted by length": (reader, sorted_by_length),
     "a constant divisor": (reader, of_ids(over_a_constant)),
     "a masked mean in the model": (
@@ -137,6 +134,18 @@ EXACT = {
 def test_a_result_that_ignores_the_padding_stays_on_the_fast_path(name):
     forward, loss = EXACT[name]
     assert_exact(model_of(forward), items_of(), loss, collate_fn=collate)
+
+
+def test_two_calls_on_fields_of_different_lengths():
+    def pairs(items):
+        return [pad_sequence(field, True) for field in zip(*items, strict=True)]
+
+    def loss(model, batch):
+        chosen, rejected = ((model(ids)[..., 0] * (ids > 0)).sum(1) for ids in batch)
+        return -F.logsigmoid(chosen - rejected).mean()
+
+    items = [(a[0], b[0]) for a, b in zip(items_of(), items_of([8, 3, 4, 2, 9, 5]), strict=True)]
+    assert_exact(model_of(reader), items, loss, collate_fn=pairs)
 
 
 def test_padding_on_the_left():
@@ -162,9 +171,7 @@ def test_two_lengths_with_the_batch_second(reads_padding):
 
     items = [(a[0], b[0]) for a, b in zip(items_of(), items_of([8, 3, 4, 2, 9, 5]), strict=True)]
     with pytest.warns(FallbackWarning) if reads_padding else nullcontext():
-        assert_exact(
-            model_of(forward), items, loss, collate_fn=pairs, batch_first=False, fast=not reads_padding
-        )
+        assert_exact(model_of(forward), items, loss, collate_fn=pairs, batch_first=False)
 
 
 @pytest.mark.parametrize("lengths", [(4, 12, 8, 6, 10, 6), (5, 12, 9, 3, 8, 7)])
@@ -197,8 +204,8 @@ def test_packing_within_the_model():
 )
 def test_a_model_that_reads_the_padding_runs_each_example_at_its_own_length(forward, loss, collate_fn):
     loss = of_ids(loss or (lambda out, batch: F.cross_entropy(out, batch["tags"].flatten())))
-    with pytest.warns(FallbackWarning, match="padded length"):
-        assert_exact(model_of(forward), items_of(), loss, collate_fn=collate_fn, fast=False)
+    with pytest.warns(FallbackWarning, match="reads the padding"):
+        assert_exact(model_of(forward), items_of(), loss, collate_fn=collate_fn)
 
 
 def masked_terms(out, batch):
@@ -206,12 +213,12 @@ def masked_terms(out, batch):
 
 
 REFUSED = {
-    "the last position": (lambda out, batch: label(out[:, -1], batch), "at padded positions"),
-    "an unmasked sum": (lambda out, batch: label(out.sum(1), batch), "at padded positions"),
+    "the last position": (lambda out, batch: label(out[:, -1], batch), "padded positions"),
+    "an unmasked sum": (lambda out, batch: label(out.sum(1), batch), "padded positions"),
     "an unmasked mean": (lambda out, batch: label(out.mean(1), batch), "padded length"),
     "padding as a class": (
         lambda out, batch: F.cross_entropy(out.mT, batch["ids"] % 3),
-        "at padded positions",
+        "padded positions",
     ),
     "a mean of masked terms": (lambda out, batch: masked_terms(out, batch).mean(), "padded length"),
     "a masked torch loss": (
@@ -224,7 +231,7 @@ REFUSED = {
     ),
     "the length as a factor": (
         lambda out, batch: masked_terms(out, batch).sum(1).mean() * (1.0 / len(out[0])),
-        "padded length",
+        "__len__ .* hands a value",
     ),
     "the number of elements": (
         lambda out, batch: masked_terms(out, batch).sum() / batch["ids"].numel(),
@@ -246,6 +253,14 @@ def test_a_loss_that_reads_the_padding_is_refused(name):
     assert torch.equal(weights(model), before)
 
 
+def test_a_mask_that_the_loop_builds_from_the_padded_length_is_sent_to_the_model():
+    front = private(model_of(causal), loader=DataLoader(items_of(), 6, collate_fn=collate))
+    with pytest.raises(
+        HushgradError, match=r"size at test_padding.py, line \d+ hands a value.*within the model"
+    ):
+        epoch(*front, with_a_causal_mask)
+
+
 @pytest.mark.parametrize("in_model", [False, True])
 def test_batches_without_padding_vouch_for_none_that_has_it(in_model):
     def last(out):
@@ -262,19 +277,7 @@ def test_batches_without_padding_vouch_for_none_that_has_it(in_model):
     for _ in range(2):
         epoch(*front, loss)
     items[3] = items_of([5])[0]
-    with pytest.raises(FallbackWarning if in_model else HushgradError, match="padded"):
-        epoch(*front, loss)
-
-
-def test_padding_that_a_shift_cuts_off_vouches_for_no_more():
-    def loss(model, batch):
-        return label(model(batch["ids"][:, :-1]), batch)
-
-    items, model = items_of([4, 5] * 10), model_of(lambda layers, ids: reader(layers, ids)[:, -1])
-    front = private(model, loader=DataLoader(items, 20, collate_fn=collate))
-    epoch(*front, loss)
-    items[3] = items_of([6])[0]
-    with pytest.raises(FallbackWarning, match="padded length"):
+    with pytest.raises(FallbackWarning if in_model else HushgradError, match="padd"):
         epoch(*front, loss)
 
 
@@ -284,29 +287,3 @@ def test_poisson_batches_of_many_lengths_stay_on_the_fast_path():
     for _ in range(3):
         epoch(*front, next_token)
     assert front[1]._step.engine.independence == "proved"
-
-
-def test_a_length_that_a_helper_has_kept_is_refused_once_it_changes():
-    kept, items = {}, items_of()
-
-    def keep(out):
-        kept["length"] = out.size(1)
-
-    def loss(out, batch):
-        keep(out)
-        return masked_terms(out, batch).sum(1).mean() / kept["length"]
-
-    front = private(model_of(reader), loader=DataLoader(items, 6, collate_fn=collate))
-    epoch(*front, of_ids(loss))
-    items[0] = items_of([9])[0]
-    with pytest.raises(HushgradError, match="padded length"):
-        epoch(*front, of_ids(loss))
-
-
-def test_a_loss_that_reads_another_padded_field_is_not_called_proved():
-    def loss(model, batch):
-        return F.cross_entropy(model(batch["labels"]), batch["ids"][:, -1] % 3)
-
-    front = private(model_of(tagger), loader=DataLoader(items_of(), 6, collate_fn=collate))
-    epoch(*front, loss)
-    assert "padded positions" in "".join(front[1]._step.engine.tested)

@@ -87,7 +87,7 @@ def test_noise_follows_the_bound_and_is_new_in_every_run(reduction):
         front = private(model, torch.zeros(5, 100), loss_reduction=reduction, **settings)
         front[1].max_grad_norm /= 2
         torch.manual_seed(0)
-        epoch(*front, lambda model, x: model(x).mean())
+        epoch(*front, lambda model, x: getattr(model(x), reduction)())
         return model.weight.grad * (5 if reduction == "mean" else 1)
 
     first, second = noise(), noise()
@@ -116,7 +116,6 @@ def test_the_usual_additions_to_a_loop_change_nothing():
                 optimizer.zero_grad(set_to_none=False)
                 loss.backward()
                 optimizer.step()
-                assert type(loss) is torch.Tensor
             scheduler.step()
             model(torch.ones(3, 4)).sum().backward()
     assert steps == ["inner", 0.1, "inner", 0.05]

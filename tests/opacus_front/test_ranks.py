@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from opacus_front.programs import OURS, THEIRS, class_loss, epoch, part, private, task, train, weights
 from opacus_front.test_padding import collate, items_of, of_ids, tags
+from support.paths import paths
 from support.ranks import results_of, run_cases, run_ranks
 from torch import nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
@@ -88,7 +89,7 @@ def uneven_padding(wrap):
     loader = data.DataLoader(items, 6, collate_fn=collate)
     front = private(wrap(OURS, model) if wrap else model, loader=loader)
     epoch(*front, of_ids(tags))
-    assert front[1]._step.engine.looped == 0
+    assert paths(front[1]).looped == 0
     return weights(model)
 
 
@@ -102,7 +103,7 @@ def own_mean(wrap):
     model = OwnMean(*model)
     front = private(wrap(OURS, model) if wrap else model, dataset)
     epoch(*front, lambda model, batch: model(batch[0]))
-    assert front[1]._step.engine.looped == 0
+    assert paths(front[1]).looped == 0
     return weights(model)
 
 

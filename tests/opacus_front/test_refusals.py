@@ -7,7 +7,7 @@ from opacus_front.programs import assert_refused, class_loss, epoch, private, ta
 from torch import nn
 from torch.utils import data
 
-from hushgrad import BudgetExhaustedError, FallbackWarning, HushgradError
+from hushgrad import BudgetExhaustedError, HushgradError
 from hushgrad.opacus import GradSampleModule, PrivacyEngine
 from hushgrad.opacus.optimizers import DPOptimizer
 from hushgrad.opacus.schedulers import ExponentialNoise, LambdaGradClip
@@ -112,7 +112,7 @@ LOSSES = {
     "a root of the mean": (lambda model, x, y: model(x).square().mean().sqrt(), "couples the examples"),
     "a softmax over the batch": (lambda model, x, y: F.nll_loss(model(x).log_softmax(0), y), "couples"),
     "contrastive": (contrastive, "couples the examples"),
-    "selected rows": (lambda model, x, y: F.cross_entropy(model(x)[:7], y[:7]), "do not divide"),
+    "selected rows": (lambda model, x, y: F.cross_entropy(model(x)[:7], y[:7]), "couples"),
     "a count": (lambda model, x, y: (model(x)[:, 0] * (y > 0)).sum() / (y > 0).sum(), "token count"),
     "a sum": (lambda model, x, y: F.cross_entropy(model(x), y, reduction="sum"), "loss_reduction='sum'"),
     "a sum with a second term": (sum_with_a_second_term, "loss_reduction='sum'"),
@@ -120,9 +120,8 @@ LOSSES = {
     "the inner model": (lambda model, x, y: model._module(x).mean(), "was not called"),
     "eval mode": (lambda model, x, y: [model.eval()(x).mean(), model.train()][0], "training mode"),
     "a hook": (taken_by_a_hook, "a hook takes"),
-    "a part of the batch": (lambda model, x, y: model(x[:5]).mean(), "has 12 examples"),
+    "a part of the batch": (lambda model, x, y: model(x[:5]).mean(), "Pass the whole batch"),
     "an input with a gradient": (lambda model, x, y: model(x.requires_grad_()).mean(), "requires_grad"),
-    "a scaler": (lambda model, x, y: torch.GradScaler("cpu").scale(model(x).mean()), "GradScaler"),
 }
 
 
@@ -132,11 +131,13 @@ def test_a_loss(name):
     assert_refused(lambda *front: epoch(*front, lambda model, batch: loss(model, *batch)), message)
 
 
-def test_a_ghost_criterion_that_stays_a_scalar():
-    def program(model, optimizer, criterion, loader):
-        epoch(model, optimizer, loader, lambda model, batch: criterion(model(batch[0])))
-
-    assert_refused(program, "no loss for each", grad_sample_mode="ghost", criterion=lambda out: out.mean())
+def with_a_scaler(model, optimizer, loader):
+    scaler = torch.GradScaler("cpu")
+    scaler.scale(class_loss(model, next(iter(loader)))).backward()
+    try:
+        scaler.step(optimizer)
+    finally:
+        optimizer.zero_grad()
 
 
 def with_the_original_loader(model, optimizer, loader):
@@ -189,6 +190,7 @@ def skipping_a_part(model, optimizer, loader):
     ("program", "message"),
     [
         (with_the_original_loader, "no new batch"),
+        (with_a_scaler, "GradScaler"),
         (with_stored_batches, "no new batch"),
         (with_the_original_optimizer, "original optimizer"),
         (with_the_original_model_and_optimizer, "original optimizer"),
@@ -234,34 +236,6 @@ def test_a_step_beyond_the_target():
     with pytest.raises(BudgetExhaustedError):
         epoch(*front)
     assert 0.99 <= engine.get_epsilon(1e-5) <= 1
-
-
-class Flat(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.bag, self.log_std = nn.EmbeddingBag(11, 3), nn.Parameter(torch.zeros(3))
-
-    def forward(self, ids, offsets=None, shift=None):
-        out = self.bag(ids, offsets)
-        return out if shift is None else out + shift - out.mean(0), self.log_std.exp(), self.log_std.sum()
-
-
-@pytest.mark.parametrize(
-    ("loss", "message"),
-    [
-        (
-            lambda model, x: model(x.flatten(), torch.arange(12) * 5)[0].mean(),
-            "PrivateTrainer, which also runs",
-        ),
-        (lambda model, x: torch.mul(*model(x)[:2]).mean(), r"output\[1\], which has no row"),
-        (lambda model, x: model(x)[2] * 2, r"output\[2\], which has no row"),
-        (lambda model, x: model(x, shift=torch.ones(3))[0].mean(), "handed on whole: argument 'shift'"),
-    ],
-)
-@pytest.mark.filterwarnings("ignore", category=FallbackWarning)
-def test_arguments_and_outputs_without_a_row_for_each_example(loss, message):
-    with pytest.raises(HushgradError, match=message):
-        epoch(*private(Flat(), task("tagger")[1]), lambda model, batch: loss(model, batch[0]))
 
 
 def test_the_program_s_own_fault_is_raised_as_it_is():

@@ -42,9 +42,8 @@ VIEWS = {
 }
 
 
-def mixing(layers, x):
-    """The examples act on each other, with no effect on the result."""
-    return layers["all"](x + 0 * x.sum(0))
+def slow(layers, x):
+    return layers["all"](torch.from_numpy(x.numpy()))
 
 
 @pytest.mark.parametrize("name", VIEWS)
@@ -52,7 +51,7 @@ def mixing(layers, x):
 def test_an_examples_rows_are_clipped_as_one(name, fast):
     model, items = double_task("mlp")
     with warnings.catch_warnings(action="error" if fast else "ignore", category=FallbackWarning):
-        assert_exact(model if fast else Custom(mixing, all=model), items, VIEWS[name], fast=fast)
+        assert_exact(model if fast else Custom(slow, all=model), items, VIEWS[name], fast=fast)
 
 
 @pytest.mark.parametrize("limit", [1, 4])
@@ -95,7 +94,7 @@ def over_tokens(layers, x):
         (over_tokens, stacked, lambda x: stacked(stacked(x))),
     ],
 )
-def test_the_proof_for_one_order_of_rows_does_not_serve_for_another(forward, first, second):
+def test_the_rows_may_lie_in_another_order_from_one_batch_to_the_next(forward, first, second):
     inner, items = double_task("mlp")
     model = Custom(forward, all=inner)
     losses = [lambda model, batch, own=own: model(own(batch[0])).square().mean() for own in (first, second)]
@@ -105,19 +104,6 @@ def test_the_proof_for_one_order_of_rows_does_not_serve_for_another(forward, fir
     for number in (0, 1, 0):
         epoch(*front, losses[number])
         oracle.assert_close(oracle.released_sum(model, 6), oracle.clipped_sum(gradients[number], bound))
-
-
-@pytest.mark.parametrize("kind", [torch.Tensor.tolist, torch.Tensor.numpy])
-def test_a_list_or_an_array_with_a_row_for_each_view_is_refused(kind):
-    def loss_fn(model, batch, kind=torch.clone):
-        return model(stacked(batch[0]), kind(batch[1].repeat(2))).square().mean()
-
-    inner, items = double_task("mlp")
-    model = Custom(lambda layers, x, labels: layers["all"](x) * torch.as_tensor(labels).max(), all=inner)
-    with pytest.raises(HushgradError, match=r"argument 1.*Give a tensor"):
-        epoch(*private(model, items), lambda *both: loss_fn(*both, kind))
-    with pytest.warns(FallbackWarning):
-        assert_exact(model, items, loss_fn, fast=False)
 
 
 def test_an_earlier_batch_does_not_pass_for_a_view_of_one_example():
@@ -156,8 +142,8 @@ def test_padded_pairs_are_clipped_as_one():
     [
         (lambda model, x: model(torch.cat([x, x.roll(1, 0)])).mean(), "Pass the whole batch"),
         (lambda model, x: model(torch.cat([x, x[:1].expand_as(x)])).mean(), "Pass the whole batch"),
-        (lambda model, x: model(torch.randn(2 * len(x), 4)).mean(), "Pass the whole batch"),
-        (lambda model, x: model(torch.cat([x, x * x.mean()])).mean(), "does not stem from one example"),
+        (lambda model, x: model(torch.randn(5, 4)).mean(), "Pass the whole batch"),
+        (lambda model, x: model(torch.cat([x, x * x.mean()])).mean(), "Pass the whole batch"),
         (lambda model, x: model(torch.cat([x, -x])).view(-1, 6).norm(dim=1).mean(), "couples the examples"),
         (lambda model, x: model(torch.cat([x, -x])).softmax(0)[:, 0].square().mean(), "couples the examples"),
     ],
@@ -205,24 +191,9 @@ def divergences(model, batch):
 @pytest.mark.parametrize("fast", [True, False])
 def test_a_model_may_return_distributions(fast):
     inner, items = double_task("mlp")
-    model = Custom(posteriors, all=inner if fast else Custom(mixing, all=inner))
+    model = Custom(posteriors, all=inner if fast else Custom(slow, all=inner))
     with warnings.catch_warnings(action="error" if fast else "ignore", category=FallbackWarning):
         assert_exact(model, items, divergences, fast=fast)
-
-
-@pytest.mark.parametrize("beside", [(), (1,)])
-@pytest.mark.filterwarnings("ignore::hushgrad.FallbackWarning")
-def test_an_object_that_cannot_be_opened_is_named(beside):
-    def forward(layers, x):
-        return SimpleNamespace(out=layers["all"](x)), *(layers["all"](x) for _ in beside)
-
-    def loss_fn(model, batch):
-        sealed, *others = model(batch[0])
-        return sum(others, sealed.out).mean()
-
-    inner, items = double_task("mlp")
-    with pytest.raises(HushgradError, match=r"output\[0\] is a SimpleNamespace"):
-        epoch(*private(Custom(forward, all=inner), items), loss_fn)
 
 
 def without_hooks(model, x):
@@ -291,20 +262,21 @@ def pooled(layers, nodes, graph):
 
 
 @pytest.mark.filterwarnings("ignore::hushgrad.FallbackWarning")
-@pytest.mark.parametrize("kind", ["bags", "graphs", "penalty"])
-def test_the_trainer_runs_what_the_refusal_sends_to_it(kind):
-    def loss_fn(model, batch):
-        penalty = next(model.parameters()).square().sum() if kind == "penalty" else 0
-        return model(*batch).square().sum(1) + penalty
-
-    items = [torch.randint(9, [length]) for length in (2, 5, 1, 3)]
+@pytest.mark.parametrize("kind", ["bags", "graphs"])
+def test_flat_ids(kind):
+    items = [torch.randint(9, [length]) for length in (2, 5, 1, 3, 2, 5, 3, 3, 2, 2)]
     model = Custom(pooled, table=nn.Embedding(9, 2)) if kind == "graphs" else nn.EmbeddingBag(9, 2).double()
-    padded = lambda items: [pad_sequence([*items, torch.zeros(5).long()], True)[:-1]]  # noqa: E731
-    collate = {"bags": as_bags, "graphs": as_graph, "penalty": padded}[kind]
-    front = private(model, loader=DataLoader(items, 4, collate_fn=collate))
-    with pytest.raises(HushgradError, match="PrivateTrainer"):
-        epoch(*front, lambda model, batch: loss_fn(model, batch).mean())
-    gradients = oracle.example_gradients(model, loss_fn, items, collate)
-    bound = oracle.splitting_bound(gradients)
-    found = oracle.private_sum(model, loss_fn, items, bound, collate_fn=collate)
-    oracle.assert_close(found, oracle.clipped_sum(gradients, bound))
+    collate = as_bags if kind == "bags" else as_graph
+    assert_exact(model, items, lambda model, batch: model(*batch).square().mean(), collate_fn=collate)
+
+
+def test_the_result_may_be_any_object_and_may_have_a_tensor_that_all_examples_share():
+    def forward(layers, x):
+        return SimpleNamespace(mean=layers["all"](x), scale=layers["all"][2].bias.exp())
+
+    def loss_fn(model, batch):
+        out = model(batch[0])
+        return (out.mean / out.scale).square().mean()
+
+    inner, items = double_task("mlp")
+    assert_exact(Custom(forward, all=inner), items, loss_fn)

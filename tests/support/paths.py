@@ -6,7 +6,7 @@ from hushgrad._training import Step
 
 
 class Paths(NamedTuple):
-    looped: int  # passes of a single example, or in the Opacus front batches of them
+    looped: int  # passes of a single example
     cause: str | None  # of the latest of those
     independence: str
     compiled: int  # passes that ran as a graph
@@ -16,16 +16,13 @@ class Paths(NamedTuple):
 def engine_of(front):
     """`front` is a `PrivateTrainer`, a Hugging Face trainer, or the optimizer that `make_private` returned."""
     if hasattr(front, "original_optimizer"):
-        return front._step.engine
+        return front._step.engine.engine
     return getattr(front, "_private", front)._step.engine
 
 
 def paths(front):
     engine = engine_of(front)
-    compiled, cause = (
-        getattr(engine, "compiled", None),
-        getattr(engine, "latest_cause", None) or getattr(engine, "cause", None),
-    )
+    compiled, cause = engine.compiled, engine.cause
     graphs = (compiled.passes, compiled.graphs) if compiled else (0, 0)
     return Paths(engine.looped, cause and cause.text, engine.independence, *graphs)
 

@@ -1,4 +1,4 @@
-"""Copies of items and batches, which share no memory with a dataset or a collate_fn."""
+"""Copies of items, which share no memory with a dataset."""
 
 import copy
 from collections import UserDict
@@ -9,9 +9,6 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
-
-from hushgrad._errors import HushgradError
 
 _ATOMS = frozenset({int, float, bool, str, bytes, type(None)})
 
@@ -47,14 +44,6 @@ def copy_of_item(item: Any, duplicate: Callable[[Any], Any] = _duplicate) -> Any
     return _copy(item, duplicate, of_object)
 
 
-def copy_of_batch(batch: Any) -> Any:
-    """A batch waits while others are collated.
-
-    If `collate_fn` reuses its memory, their examples would take the place of this batch's, and count twice.
-    """
-    return _copy(batch, _duplicate, _deep_copy)
-
-
 def _copy(value: Any, of_array: Callable[[Any], Any], of_object: Callable[[Any], Any]) -> Any:
     if (kind := type(value)) in _ATOMS:
         return value
@@ -78,20 +67,3 @@ def _copy(value: Any, of_array: Callable[[Any], Any], of_object: Callable[[Any],
             object.__setattr__(record, name, of(part))
         return record
     return of_object(value)
-
-
-class _Cloning(TorchFunctionMode):
-    """Makes `deepcopy` clone tensors. Left alone, it would copy all that a slice was cut from."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return args[0].clone() if func is Tensor.__deepcopy__ else func(*args, **(kwargs or {}))
-
-
-def _deep_copy(value: Any) -> Any:
-    try:
-        with _Cloning():
-            return copy.deepcopy(value)
-    except TypeError as error:
-        raise HushgradError(
-            f"The batch from collate_fn cannot be copied ({error}). Return only data, and let loss_fn hold the rest."
-        ) from error

@@ -111,19 +111,25 @@ class Reader:
         return [copy_of_item(self.dataset[index]) for index in indices]
 
     def __getitem__(self, load: Load) -> list[Table]:
-        if not len(load.indices):
-            return []
+        return self.with_batch(load, wanted=False)[0] if len(load.indices) else []
+
+    def with_batch(self, load: Load, *, wanted: bool = True) -> tuple[list[Table], Any]:
+        """The items each collated alone, and, if it is `wanted`, the ordinary batch of the very same items."""
         if self.collate_fn is None and type(self.rows.dataset) is TensorDataset:
-            return [self._sliced(load)]
-        indices, state = load.indices.tolist(), PythonState(self._holders)
+            table = self._sliced(load)
+            return [table], [torch.as_tensor(column)[:, 0] for column in table.columns] if wanted else None
+        indices, state, batch = load.indices.tolist(), PythonState(self._holders), None
         with seeded(load.seed, _HOST):
             items = self.items(indices, load.draw)
+            if wanted:
+                with self.aside(None):
+                    batch = put_together(*kept(self.collate(items)))
             tables = self._stacked(load, items) or tables_of(
                 indices, (kept(self.collate([item], are_used_up=True)) for item in items)
             )
             if state.has_changed():
                 self._require_no_state(load, state, may_seed=load.seed is not None)
-        return tables
+        return tables, batch
 
     def _sliced(self, load: Load) -> Table:
         rows = torch.from_numpy(np.ascontiguousarray(load.indices))

@@ -24,9 +24,9 @@ _HOST = torch.device("cpu")
 
 def survey_of(reader: Reader, batch_size: int, device: torch.device) -> tuple[Ladder, Survey]:
     """It is the same on every process, and for every sample."""
+    indices, ladder = _spread(len(reader.dataset), _FOR_CHECKS), ladder_of(reader, batch_size)
     with reader.aside(), probing(nn.Module()):  # with torch's draws held constant
-        indices = _spread(len(reader.dataset), _FOR_CHECKS)
-        items, ladder = reader.items(indices), _ladder(reader, batch_size)
+        items = reader.items(indices)
     with probing(nn.Module()):
         alone = [_collated(reader, [item]) for item in items]
         with reader.aside():
@@ -67,6 +67,11 @@ def _batch(collated: Collated, device: torch.device) -> Any:
     return put_together(
         structure, [to_device(leaf, device) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
     )
+
+
+def ladder_of(reader: Reader, batch_size: int) -> Ladder:
+    with reader.aside(), probing(nn.Module()):
+        return _ladder(reader, batch_size)
 
 
 def _ladder(reader: Reader, batch_size: int) -> Ladder:

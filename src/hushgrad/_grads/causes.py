@@ -1,37 +1,30 @@
 """Why examples run one at a time, and what the user can do about it."""
 
+import contextlib
+import os
+import traceback
 from enum import StrEnum
 from typing import NamedTuple
+
+import torch
+
+_LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, contextlib.__file__, __file__.partition("_grads")[0])
 
 
 class Remedy(StrEnum):
     """How to get onto the fast path."""
 
-    UNMIX = (
-        "Compute each example's loss from that example alone: no mean, count, softmax or negative sample over the "
-        "batch, and a mask on all padding."
-    )
-    UNMIX_COLLATE = (
-        "Let collate_fn only stack and pad. Move whatever else it does into the dataset, which sees one item "
-        "at a time."
-    )
     ADD_RULE = (
         "Write the operation with standard torch functions, freeze the parameter, or add a rule with "
         "hushgrad.register_rule."
     )
     REMOVE_HOOK = "Remove the hook. To mask or scale a gradient, multiply the parameter in the forward pass."
     NO_FREQUENCY = "Set scale_grad_by_freq=False."
-    FREEZE_ROUTED = "Freeze the routed parameters, or apply them to all rows and mask the result."
-    NO_ASSIGNMENT = "Use torch.where or torch.cat in place of the assignment."
     NEW_TENSORS = (
         "In your own backward functions and hooks, return new tensors. Under FSDP2, clone a frozen parameter that "
         "is a layer's input."
     )
     NO_INNER_GRADIENT = "Take no gradient inside loss_fn, or accept the slower path."
-    VARY_EXAMPLES = "Give examples that differ, and whose gradients are finite and not zero."
-    ONE_ROUTE = (
-        "Make the forward pass call the same operations for all examples, with masks in place of branches."
-    )
     NO_RECOMPUTE = "Let backward functions leave what they saved as it is, or turn recompute off."
     STAY_IN_TORCH = (
         "Keep the batch's values in tensors: use torch.where or a mask in place of a branch, an index or a size that "
@@ -55,9 +48,11 @@ class Cause(NamedTuple):
     text: str
     remedy: Remedy
 
-    @property
-    def is_mixing(self) -> bool:
-        return self.remedy in (Remedy.UNMIX, Remedy.UNMIX_COLLATE)
+
+def place_in(frames: traceback.StackSummary) -> str:
+    """For a message: the innermost line that is neither torch's nor ours."""
+    frame = next((frame for frame in reversed(frames) if not frame.filename.startswith(_LIBRARIES)), None)
+    return f" at {os.path.basename(frame.filename)}, line {frame.lineno}" if frame else ""
 
 
 class Unsupported(Exception):

@@ -121,7 +121,7 @@ class Report:
 
     @property
     def independence(self) -> str | None:
-        """How the examples were kept apart: "proved" by construction, or "tested". None before the first step.
+        """How the examples were kept apart: "proved" by construction, or in part "assumed". None before the first step.
 
         It follows from what ran the steps, and not from the data.
         """
@@ -195,6 +195,7 @@ class Report:
             plan.unit: True,
             "public_size": is_size_public,
             "own_code": plan.selection is None,
+            "python_values": self._independence == "assumed",
             "given_labels": plan.selection
             and not plan.selection.label_noise
             and task.startswith("classification"),

@@ -45,6 +45,11 @@ ASSUMPTIONS: Statements = {
         "The training program treats each example by itself, and keeps or logs nothing of it. hushgrad enforces this "
         "within PyTorch, but cannot see what the program does around it.",
     ),
+    "python_values": (
+        "python_values",
+        "The training loop got strings or other values that are not tensors, and made each example's input from that "
+        "example alone. hushgrad cannot see that part.",
+    ),
     "same_order": ("distributed", "Every process that took part held the same data, in the same order."),
     "lasting_order": (
         "correlated_noise",

@@ -83,7 +83,7 @@ def _compared(run: "_Run", wide: torch.dtype | None) -> Verification:
     with (
         layout.ranks.together(),
         warnings.catch_warnings(),
-        probing(layout.module, wide, guards=False) as randomness,
+        probing(layout.module, wide) as randomness,
     ):
         warnings.simplefilter("ignore", FallbackWarning)
         run.step.prepare()
@@ -149,9 +149,11 @@ class _Run(Update):
         weighing = total.weighing if counts else total.weighing._replace(weigh=torch.zeros_like)
         for part in self.engine.gradients([examples], weighing):
             self.kept |= part.gradients.summary()
-            step.add(total, part._replace(real=counts and part.real))
+            with torch.no_grad():
+                step.add(total, part._replace(real=counts and part.real))
         self.engine.begin_step()  # which forgets the passes' writes
-        step.finish(total)
+        with torch.no_grad():
+            step.finish(total)
         return {name: self._sums.pop(total.parameters[name]).to(step.layout.device) for name in total.groups}
 
     def alone(self, examples: MicroBatches) -> Iterator[tuple[int, Mapping[str, Tensor]]]:

@@ -3,15 +3,14 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 
-from hushgrad._errors import HushgradError, SettingError
-from hushgrad._grads.caller import counted, per_example, reduced, side_of
-from hushgrad._torch_private import without_interception
+from hushgrad._errors import SettingError
 
 
 class Criterion:
-    """Asks the program's criterion for its unreduced terms, and reduces each example's by themselves."""
+    """The program's criterion, reduced as `loss_reduction` says."""
 
     def __init__(self, criterion: Callable[..., Tensor], loss_reduction: str) -> None:
         self.criterion: Any = criterion.criterion if isinstance(criterion, Criterion) else criterion
@@ -24,33 +23,19 @@ class Criterion:
             )
 
     def __call__(self, *args: Any, shape: Sequence[int] | None = None, **kwargs: Any) -> Tensor:
-        """`shape` is (batch, tokens, ...), for terms that were flattened."""
+        """`shape` is not needed: each example's terms are computed from that example alone."""
+        if isinstance(self.criterion, nn.CrossEntropyLoss | nn.NLLLoss):
+            return self.criterion(*args, **kwargs)  # type: ignore[no-any-return]
         self.criterion.reduction = "none"
         try:
-            terms = self.criterion(*args, **kwargs)
+            terms: Tensor = self.criterion(*args, **kwargs)
         finally:
             self.criterion.reduction = self.loss_reduction
-        side = side_of(terms)
-        if not isinstance(terms, Tensor) or (side and side.size > 1 and terms.numel() == 1):
-            raise HushgradError(
-                'The criterion gave no loss for each example. Return them when its reduction attribute is "none".'
-            )
-        if side and shape is not None and shape[0] != side.size:
-            raise HushgradError(
-                f"shape is {tuple(shape)}, but the batch has {side.size} examples. Put the batch first."
-            )
+        if self.loss_reduction == "sum":
+            return terms.sum()
         target = kwargs.get("target", args[1] if len(args) > 1 else None)
-        ignore_index = getattr(self.criterion, "ignore_index", None)
-        if side:
-            with without_interception(), side.watcher.paused():
-                side.extend_route(
-                    *(side.origin_of(own) for own in (terms, target) if isinstance(own, Tensor))
-                )
-                return side.reduce(terms, self.loss_reduction, target, ignore_index)
-        counts = counted(terms, target, ignore_index)
-        if shape is not None or terms.dim() > 1:
-            size = len(terms) if shape is None else shape[0]
-            terms = per_example(terms, size, self.loss_reduction, counts)
-        elif counts is not None:
-            terms = terms[counts.flatten()]
-        return reduced(terms, self.loss_reduction)
+        ignored = getattr(self.criterion, "ignore_index", None)
+        if ignored is None or not isinstance(target, Tensor) or target.is_floating_point() or not terms.dim():
+            return terms.mean()
+        # As one of torch's means over the terms that count, which the replay takes for each example.
+        return F.nll_loss(-terms.reshape(-1, 1), (target.flatten() == ignored).long(), ignore_index=1)

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 from hushgrad._accounting import steps_for
 from hushgrad._data import Reader
 from hushgrad._errors import HushgradError, SettingError, check_number
-from hushgrad._grads.caller import CallerEngine
+from hushgrad._grads.replay import Model
 from hushgrad._layout import Layout
 from hushgrad._mechanisms import Plan, PoissonDPSGD
 from hushgrad._report import Report
@@ -24,7 +24,7 @@ from hushgrad.opacus._accountant import Accountant, calibrate, create_accountant
 from hushgrad.opacus._carried import carry_ledger, take_over
 from hushgrad.opacus._criterion import Criterion
 from hushgrad.opacus._guard import GuardedUpdate, guard_optimizer
-from hushgrad.opacus._loader import private_loader
+from hushgrad.opacus._loader import holds_values, private_loader
 from hushgrad.opacus._module import front_for
 from hushgrad.opacus._optimizer import DPOptimizer, innermost
 from hushgrad.opacus._rules import GHOST_MODES, check_modes, check_noise, clipping_rule
@@ -49,6 +49,7 @@ class PrivacyEngine:
     # The plan and the clipping rule of the latest `make_private`. They hold no key, so an engine can be pickled.
     _settings: tuple[Plan, dict[str, Any]] | None = None
     _other_data = False
+    _has_values = False  # whether a loader's batches have held anything but tensors
 
     def __init__(
         self, *, accountant: str = "prv", secure_mode: bool = False, other_data: bool = False
@@ -110,7 +111,7 @@ class PrivacyEngine:
                 raise SettingError("module holds a ShardedEmbeddingBag. Train it with PrivateTrainer.")
             parameters = layout.parameters()
             update = GuardedUpdate(PlainUpdate(optimizer, parameters), optimizer, loss_reduction)
-            population = population_of(data_loader)
+            population, has_values = population_of(data_loader), holds_values(data_loader)
             rule, bound = clipping_rule(
                 self._clipping(clipping), max_grad_norm, adaptive, optimizer, parameters
             )
@@ -121,8 +122,8 @@ class PrivacyEngine:
                 PoissonDPSGD(population.size, population.batch_size, sigma),
                 self._seed(noise_generator),
             )
-            caller = CallerEngine(layout, front._inner(), batch_first, loss_reduction)
-            step = Step(layout, caller.engine, update, mechanism, rule, seed)
+            model = Model(layout, front._inner(), batch_first, loss_reduction)
+            step = Step(layout, model, update, mechanism, rule, seed)
             step.bound = bound or step.bound
         settings = {"population": replace(population, rows=None), "clipping": rule, "bound": step.bound}
         settings |= {"batch_first": batch_first, "reduction": loss_reduction, "noise_multiplier": sigma}
@@ -142,7 +143,7 @@ class PrivacyEngine:
             follow(self.accountant, provenance)
             session = Session(
                 step,
-                caller,
+                model,
                 optimizer,
                 population,
                 self.accountant,
@@ -159,7 +160,7 @@ class PrivacyEngine:
             warnings.warn(
                 "This engine has seen another dataset, and its ε adds up the steps on both.", stacklevel=2
             )
-        self.dataset = data_loader.dataset
+        self.dataset, self._has_values = data_loader.dataset, self._has_values or has_values
         self._settings = (
             Plan(population.size, population.batch_size, 0, sigma, 1e-5, None),
             step.rule_settings,
@@ -249,7 +250,7 @@ class PrivacyEngine:
             weights_sha256=digest,
             by_renyi=self.accountant.mechanism() == "rdp",
             others=self.accountant._others_in_weights() if digest else (),
-            independence="tested",
+            independence="assumed" if self._has_values else None,
         )
 
     def is_compatible(

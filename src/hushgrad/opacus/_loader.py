@@ -1,17 +1,29 @@
-"""The loader that `make_private` returns: it reads each item alone, and checks what collate_fn makes of them."""
+"""The loader that `make_private` returns: it gives ordinary batches, and keeps their items collated alone."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple, NoReturn, Protocol
 
 import numpy as np
 import torch
 from torch.utils import data
 
-from hushgrad._data import Checked, Collate, Reader, RowCheck, dataset_size, stacked
+from hushgrad._data import (
+    Collate,
+    Load,
+    Loaded,
+    Reader,
+    collated_from,
+    dataset_size,
+    ladder_of,
+    load_both,
+    only_draws,
+)
 from hushgrad._errors import HushgradError, NotPicklableError
+from hushgrad._grads import put_together
+from hushgrad._grads.replay import Collated
 from hushgrad._layout import Ranks
-from hushgrad._randomness import seeded
 from hushgrad._trees import Path, is_column, replaced
 from hushgrad.opacus._accelerate import is_from_accelerate, on_device
 from hushgrad.opacus._passed_over import Reading
@@ -31,7 +43,8 @@ class Handover(NamedTuple):
     """A batch on its way to the program."""
 
     position: BatchPosition
-    checked: Checked
+    collated: Collated
+    is_as_written: bool  # or else it is built from the items alone
 
 
 class Source(Protocol):
@@ -48,8 +61,8 @@ class Source(Protocol):
     def before_reading(self, is_prepared: bool) -> None:
         """`is_prepared` says whether the loader is Accelerate's."""
 
-    def announce(self, reading: Reading, handover: Handover | None) -> Callable[[], None]:
-        """Hears of each batch as it is handed over, and with None of the end of the `reading`."""
+    def announce(self, reading: Reading, handover: Handover | None) -> Any:
+        """The batch to hand over. None tells of the end of the `reading`."""
 
 
 class _Unaccounted:
@@ -67,64 +80,60 @@ class _Unaccounted:
     def before_reading(self, is_prepared: bool) -> None:
         """There are no processes to agree with."""
 
-    def announce(self, reading: Reading, handover: Handover | None) -> Callable[[], None]:
-        return lambda: None
+    def announce(self, reading: Reading, handover: Handover | None) -> None:
+        """Its batches are ordinary ones."""
 
 
 class _Batches:
     """The dataset as the workers see it. It gives whole batches, and passes attributes on for `worker_init_fn`."""
 
-    _reader: Reader
-    _check: RowCheck
+    _dataset: Any
+    _collate_fn: Collate
 
     def __init__(self, dataset: Any, collate_fn: Collate) -> None:
-        reader = Reader(dataset, None if collate_fn is data.default_collate else collate_fn)
-        vars(self).update(_reader=reader, _check=RowCheck())
+        vars(self).update(_dataset=dataset, _collate_fn=collate_fn)
 
-    def __getitems__(self, indices: list[int]) -> Checked:
-        with seeded(getattr(indices, "seed", None), torch.device("cpu")):
-            return self._read(list(indices))
+    def __getitems__(self, indices: list[int]) -> Loaded:
+        return load_both(self._reader, Load(np.array(indices), getattr(indices, "seed", None)))
 
-    def _read(self, indices: list[int]) -> Checked:
-        reader = self._reader
-        if self._reads_batches(indices[0]):
-            return self._check(self._read_together, indices)
-        items = reader.items(indices)
-        if reader.collate_fn is not None:
-            return self._check(reader.collate, items)
-        batch = reader.collate(items)
-        return Checked(batch, stacked(batch, len(items)))
+    def collated(self, loaded: Loaded, batch_size: int) -> tuple[Collated, bool]:
+        """With whether the batch is as collate_fn wrote it, but for padding and random draws."""
+        known = vars(self)
+        ladder = known["_ladder"] = known.get("_ladder") or ladder_of(self._reader, batch_size)
+        collated, is_as_written = collated_from(loaded, ladder)
+        if not (is_as_written or "_only_draws" in known):
+            known["_only_draws"] = only_draws(self._reader, ladder)
+        return collated, is_as_written or known["_only_draws"]
 
-    def _reads_batches(self, index: int) -> bool:
-        """Whether the dataset's `__getitems__` gives a collated batch. It is then checked as a part of collate_fn."""
-        if "_collates" not in vars(self):
-            read = getattr(self._reader.dataset, "__getitems__", None)
-            given = read([index]) if read else [None]
-            vars(self)["_collates"] = not (isinstance(given, list) and len(given) == 1)
-        return bool(self._collates)
+    @cached_property
+    def _reader(self) -> Reader:
+        """A dataset whose `__getitems__` gives a collated batch is read as a part of collate_fn."""
+        reader = Reader(self._dataset, None if self._collate_fn is data.default_collate else self._collate_fn)
+        with reader.aside():
+            given = getattr(self._dataset, "__getitems__", list)([0])
+        is_item = isinstance(given, list) and len(given) == 1
+        return reader if is_item else Reader(range(len(self._dataset)), self._read_together)
 
     def _read_together(self, indices: Sequence[int]) -> Any:
-        return (self._reader.collate_fn or data.default_collate)(
-            self._reader.dataset.__getitems__(list(indices))
-        )
+        return self._collate_fn(self._dataset.__getitems__(list(indices)))
 
     def __len__(self) -> int:
-        return len(self._reader.dataset)
+        return len(self._dataset)
 
     def __getitem__(self, index: int) -> Any:
-        return self._reader.dataset[index]
+        return self._dataset[index]
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or name == "_reader":
+        if name.startswith("__") or name == "_dataset":
             raise AttributeError(name)
-        return getattr(self._reader.dataset, name)
+        return getattr(self._dataset, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._reader.dataset, name, value)
+        setattr(self._dataset, name, value)
 
 
-def _as_it_is(checked: Any) -> Any:
-    return checked
+def _as_it_is(loaded: Any) -> Any:
+    return loaded
 
 
 class DPDataLoader(data.DataLoader[Any]):
@@ -223,21 +232,22 @@ class DPDataLoader(data.DataLoader[Any]):
                 f"The dataset has {dataset_size(self.dataset)} items, but make_private saw {self._length}. Keep it "
                 "as it is during a run."
             )
-        source, reading = self._source, Reading()
+        source, reading, batch_size = self._source, Reading(), self.batch_sampler.population.batch_size
         source.before_reading(self._is_prepared)
         own = self.batch_sampler.positions = deque()
-        for checked in self._loaded():
+        for loaded in self._loaded():
             # Persistent workers serve one epoch at a time: the one that began last.
             position = (self.batch_sampler.positions if self.persistent_workers else own).popleft()
-            if self._is_prepared:
-                checked = checked._replace(batch=on_device(checked.batch))
-            leave = source.announce(reading, Handover(position, checked))
-            try:
-                # Only a private step knows that an empty sample's filler has no weight.
-                is_whole = position.size or not isinstance(source, _Unaccounted)
-                yield checked.batch if is_whole else replaced(checked.batch, self._emptied)
-            finally:
-                leave()
+            if isinstance(
+                source, _Unaccounted
+            ):  # only a private step knows that an empty sample's filler has no weight
+                batch = put_together(loaded.structure, loaded.leaves)
+                batch = batch if position.size else replaced(batch, self._emptied)
+            else:
+                batch = source.announce(
+                    reading, Handover(position, *self._batches.collated(loaded, batch_size))
+                )
+            yield on_device(batch) if self._is_prepared else batch
         source.announce(reading, None)
 
     def _emptied(self, _: Path, value: Any) -> Any:
@@ -251,19 +261,26 @@ class DPDataLoader(data.DataLoader[Any]):
             "you gave to make_private, and call make_private in the process that trains."
         )
 
-    def _loaded(self) -> Iterator[Checked]:
+    def _loaded(self) -> Iterator[Loaded]:
         settings = {name: getattr(self, name) for name in _KEPT}
         if self._inner is None or self._inner[0] != [self.collate_fn, settings]:
             dataset: Any = _Batches(self.dataset, self.collate_fn)
             inner = data.DataLoader(
                 dataset, batch_sampler=self.batch_sampler, collate_fn=_as_it_is, **settings
             )
-            self._inner = [self.collate_fn, settings], inner
+            self._inner, self._batches = ([self.collate_fn, settings], inner), dataset
         try:
             yield from self._inner[1]
         except HushgradError:
             with self.batch_sampler.ranks.together():  # the others may have batches that can be collated
                 raise
+
+
+def holds_values(loader: "data.DataLoader[Any]") -> bool:
+    """Whether its batches have anything but tensors. What a loop does with such values is not seen."""
+    reader = _Batches(loader.dataset, loader.collate_fn)._reader
+    with reader.aside():
+        return load_both(reader, Load(np.zeros(1, np.int64))).holds_values
 
 
 def private_loader(

@@ -12,6 +12,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
 from hushgrad._errors import SettingError
+from hushgrad._grads import current_pass
 from hushgrad.opacus._left_out import ATTRIBUTES, NO_GRAD_SAMPLE
 from hushgrad.opacus._lightning import is_lightning_module
 from hushgrad.opacus._session import Session
@@ -29,9 +30,8 @@ class _Switch:
     hooks_enabled = True
 
     def _attach(self, session: Session | None) -> None:
-        for own in filter(None, (self._session, session)):
-            own.is_attached = own is session
-            own.surroundings.release()
+        for attached in filter(None, (self._session, session)):
+            attached.surroundings.release()
         self._session = session
         self._private = torch.compiler.disable(session.forward) if session else None
         if self._class:
@@ -67,8 +67,8 @@ class _Switch:
             return object.__new__, (base,), model.__getstate__()
 
         # Under DDP, Lightning leaves an earlier class's method on the model, which would hide the new one.
-        current = getattr(own.forward, "__func__", own.forward)
-        if self._entry == "forward" and unwrap(current) is unwrap(entry):
+        method = getattr(own.forward, "__func__", own.forward)
+        if self._entry == "forward" and unwrap(method) is unwrap(entry):
             vars(own).pop("forward", None)
         members = {self._entry: call, "zero_grad": zero_grad, "__reduce_ex__": as_plain_model, _HOOKS: self}
         names = {"__module__": base.__module__, "__qualname__": base.__qualname__}
@@ -76,15 +76,14 @@ class _Switch:
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         session, model = self._session, self._module
-        if not (session and self._private):
+        if not (session and self._private) or current_pass():
             return self._inner()(*args, **kwargs)
         trains = model.training and torch.is_grad_enabled()
         if self.hooks_enabled and trains and session.has_batch:
             return self._private(args, kwargs)
         if not trains:
             session.note_evaluation()
-        forward = partial(self._inner(), *args, **kwargs)
-        return session.ordinary(forward, (args, kwargs), self.hooks_enabled)
+        return session.ordinary(self._inner(), args, kwargs, self.hooks_enabled)
 
     def disable_hooks(self) -> None:
         """Make calls ordinary ones. The optimizer never uses their gradients."""

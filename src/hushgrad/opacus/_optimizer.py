@@ -29,6 +29,7 @@ class DPOptimizer(Optimizer):
     param_groups = _forwarded("param_groups")
     state = _forwarded("state")
     defaults = _forwarded("defaults")
+    _step_supports_amp_scaling = True  # a GradScaler then sets `found_inf` for its call of `step`
 
     def __init__(self, session: Session | None = None, /, **by_hand: Any) -> None:
         if by_hand or not isinstance(session, Session):
@@ -63,7 +64,7 @@ class DPOptimizer(Optimizer):
 
     @property
     def loss_reduction(self) -> str:
-        return self._session.caller.reduction
+        return self._session.model.reduction
 
     @property
     def accumulated_iterations(self) -> int:
@@ -75,6 +76,12 @@ class DPOptimizer(Optimizer):
         return [p for group in self.param_groups for p in group["params"] if p.requires_grad]
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        if "found_inf" in vars(self):
+            del self.grad_scale, self.found_inf
+            raise HushgradError(
+                "The loss is scaled by a GradScaler, so the bound would apply to the scaled gradient. Drop the "
+                "scaler, and use bf16, which needs none."
+            )
         with torch.enable_grad():
             loss = closure() if closure else None
         if self._session.use_batch() and self._step_hook:

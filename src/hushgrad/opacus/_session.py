@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -9,10 +10,8 @@ import torch
 from torch.optim import Optimizer
 
 from hushgrad._accounting import Phase
-from hushgrad._data import Arrangement, Checked
 from hushgrad._errors import BudgetExhaustedError, FallbackWarning, HushgradError
-from hushgrad._grads.caller import CallerBatch, CallerEngine, side_of
-from hushgrad._randomness import seeded
+from hushgrad._grads.replay import LoopBatch, Model, as_unknown, holds_data, paused
 from hushgrad._training import ClippedSum, Provenance, Step, deferred_signals
 from hushgrad._trees import leaves
 from hushgrad.opacus._accountant import Accountant
@@ -33,13 +32,24 @@ _NOT_READ = (
 )
 
 
+_BUILT = (
+    "The loader hands over batches that are built from items collated alone, and differ from the ones as written, "
+    "because collate_fn mixes examples. Let it only stack and pad, and move whatever else it "
+    "does into the dataset, which sees one item at a time."
+)
+
+
+class _CannotReplay(Exception):
+    """A call of the model cannot be made for each example alone."""
+
+
 class Session:
     """What one call of `make_private` shares among the module, the optimizer and the loader that it returns."""
 
     def __init__(
         self,
         step: Step,
-        caller: CallerEngine,
+        model: Model,
         optimizer: Optimizer,
         population: Population,
         accountant: Accountant,
@@ -48,20 +58,19 @@ class Session:
         other_data: bool,
     ) -> None:
         self._provenance, self._other_data = provenance, other_data
-        self.step, self.caller, self.optimizer, self.population = step, caller, optimizer, population
+        self.step, self.model, self.optimizer, self.population = step, model, optimizer, population
         self.accountant, self.ranks = accountant, step.layout.ranks
         self.surroundings, self._stray = surroundings, StrayGradients(optimizer)
         self._replicas = Replicas(step.layout)
         self._was_read = False
-        self._batch: CallerBatch | None = None
+        self._batch: LoopBatch | None = None
         self._position: BatchPosition | None = None  # of that batch
         self._sum: tuple[ClippedSum, BatchPosition] | None = None  # with the last batch that went into it
         self._left_over = False  # whether an earlier batch's gradients were neither stepped on nor zeroed
-        self.handed_over: tuple[Any, Arrangement] | None = None
         self._reading, self._passed_over = Reading(), PassedOver()  # the first is the one that gave the batch
-        self._refusal: Exception | None = None  # of the batch, which may still serve for evaluation
-        self.is_attached = True  # to a module, so that its batches may be trained on
-        self._warned = False
+        self._calls = 0  # of the model, on the batch
+        self._may_train = False  # whether the batch was read for training
+        self._is_as_written, self._warned = True, False  # whether it is what collate_fn gave
         self._was_charged = False  # for any sample that was passed over
         step.resume(accountant._ledger, step.bound)
 
@@ -77,12 +86,12 @@ class Session:
         self.surroundings.before_reading(is_prepared)
         self._was_read = True
 
-    def announce(self, reading: Reading, handover: Handover | None) -> Callable[[], None]:
-        """The loader has handed over a batch, or has ended. It calls the result when the loop's body is left."""
-        unused_twice = self._left_over and self._batch is not None and self._batch.side.has_gradients
+    def announce(self, reading: Reading, handover: Handover | None) -> Any:
+        """The loader has ended, or has a batch. It hands over the result, whose tensors are recorded."""
+        unused_twice = self._left_over and self._batch is not None and self._batch.has_gradients
         self._left_over = self.has_gradients
         if self._batch:
-            self._batch.side.close()
+            self._batch.close()
         if unused_twice:
             self._batch, self._left_over = None, False
             raise HushgradError(
@@ -91,60 +100,68 @@ class Session:
                 "loader's batch_size and use BatchMemoryManager."
             )
         self._charge(self._passed_over.left_behind(reading, handover.position.draw if handover else None))
-        self._batch = self._position = self.handed_over = self._refusal = None
+        self._batch = self._position = None
         self._reading = reading
-        if handover:
-            position, checked = handover
-            self._passed_over.handed_over(reading, position.draw, self.step.mechanism.cost(1))
-            reading.evaluates |= not (self.step.layout.module.training and torch.is_grad_enabled())
-            self._refusal = self._objection(checked)
-            self.handed_over = (checked.batch, checked.arrangement) if checked.arrangement else None
-            self._position, self._stray = position, StrayGradients(self.optimizer)
-            arrangement = checked.arrangement or Arrangement({}, {})
-            self._batch = CallerBatch(
-                self.caller, position.size, position.largest_size, checked.batch, arrangement
-            )
-            if self.is_attached and (reading.trains or reading.samples == 1 or not reading.evaluates):
-                self._batch.follow(watches=True)
-        return self._batch.side.stop_watching if self._batch else lambda: None
+        if handover is None:
+            return None
+        position, collated, self._is_as_written = handover
+        self._passed_over.handed_over(reading, position.draw, self.step.mechanism.cost(1))
+        reading.evaluates |= not (self.step.layout.module.training and torch.is_grad_enabled())
+        self._may_train, self._calls = reading.trains or not reading.evaluates, 0
+        self._position, self._stray = position, StrayGradients(self.optimizer)
+        self._batch = LoopBatch(self.model, collated, position.size > 0, position.largest_size)
+        return self._batch.batch
 
-    def ordinary(self, forward: Callable[[], Any], arguments: Any, has_hooks: bool) -> Any:
+    def ordinary(
+        self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], has_hooks: bool
+    ) -> Any:
         """A call of the model that is not private. One that `has_hooks` and would train only lacks a batch."""
         self.surroundings.before_call(is_private=False)
         trains = self.step.layout.module.training and torch.is_grad_enabled()
+        given = leaves((args, kwargs)).values()
+        data = [leaf for leaf in given if holds_data(leaf)]
         if torch.is_grad_enabled():
-            learning = [own for own in leaves(arguments).values() if getattr(own, "requires_grad", False)]
-            self._stray.may_be_incidental |= bool(learning)
-            if has_hooks and trains and not self._was_read and any(map(side_of, learning)):
+            self._stray.may_be_incidental |= any(getattr(leaf, "requires_grad", False) for leaf in given)
+            if has_hooks and trains and not self._was_read and any(leaf.requires_grad for leaf in data):
                 raise HushgradError(
                     f"The module was given the outputs of another private module. {_ONE_LOADER_EACH} If it is not "
                     "to train on them, call its disable_hooks()."
                 )
+        elif data and has_hooks and self._batch and self._may_train and not torch.is_inference_mode_enabled():
+            # Its result may serve as a target. If it cannot be had for each example alone, it is only to look at.
+            with suppress(_CannotReplay):
+                return self._without_gradients(args, kwargs)
         # DDP would otherwise wait for this pass's gradients, and reduce those of the next private one.
         with self.step.layout.unreduced():
-            run = partial(self._replicas.run, forward, averages=trains and not has_hooks)
-            return self._batch.ordinary(run, arguments) if self._batch else run()
+            run = partial(self._replicas.run, averages=trains and not has_hooks)
+            if not data:
+                return run(partial(forward, *args, **kwargs))
+            with paused():
+                return as_unknown(run(partial(self.model.ordinary, forward, (args, kwargs))), data[0])
+
+    def _without_gradients(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        assert self._batch
+        with paused():
+            state = self.model.runner.python_state()
+            try:
+                return self._batch.forward(args, kwargs, self._seeds())
+            except Exception as error:
+                state.restore()
+                raise _CannotReplay from error
+
+    def _seeds(self) -> tuple[bytes, bytes]:
+        """For one call of the model: for torch's generators, and for those whose draws all examples share."""
+        assert self._position
+        # A sharded model that skips layers at random must make the same collectives on each rank.
+        rank, draw = 0 if self.step.layout.is_sharded else self.ranks.rank, self._position.draw
+        self._calls += 1
+        return self.seed("call", draw, self._position.part, self._calls, rank), self.seed(
+            "shared", draw, self._calls
+        )
 
     def note_evaluation(self) -> None:
         """The model was called in eval mode or without gradients."""
         self._reading.evaluates |= self._position is not None
-
-    def _objection(self, checked: Checked) -> Exception | None:
-        """It is raised by the model's call, where all ranks meet. Only some of them may have such a batch."""
-        if (fault := checked.fault) and not checked.arrangement:
-            return HushgradError(f"The batch cannot be trained on, because {fault.text}. {fault.remedy}")
-        if fault and not self._warned:
-            try:
-                warnings.warn(
-                    "The loader hands over batches that are built from items collated alone, and differ from the "
-                    f"ones as written, because {fault.text}. {fault.remedy}",
-                    FallbackWarning,
-                    stacklevel=4,
-                )
-            except FallbackWarning as error:  # a filter has made it one
-                return error
-            self._warned = True
-        return None
 
     def _charge(self, costs: list[Phase]) -> None:
         """Samples beyond the budget are free: no step could have been taken on them."""
@@ -159,30 +176,30 @@ class Session:
 
     @property
     def has_gradients(self) -> bool:
-        return self._left_over or (self._batch is not None and self._batch.side.has_gradients)
+        return self._left_over or (self._batch is not None and self._batch.has_gradients)
 
     def zero_grad(self) -> None:
         self._left_over = self._stray.are_found = False
         if self._batch:
-            self._batch.side.zero_grad()
+            self._batch.zero_grad()
 
     @deferred_signals(breakable=True)
     def forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         assert self._batch and self._position
         with self.ranks.together():
-            if self._refusal:
-                raise self._refusal
             self.surroundings.before_call(is_private=True)
+            if not (self._is_as_written or self._warned):
+                warnings.warn(_BUILT, FallbackWarning, stacklevel=2)
+                self._warned = True
             if not self._batch.calls:
                 self._stray.look()
                 self.step.prepare()
                 self._replicas.check()
                 name = "the batch (every rank must read the private loader equally often)"
                 self.ranks.require_same({name: [self._position.draw, self._position.part]})
-            rank = 0 if self.step.layout.is_sharded else self.ranks.rank
-            seed = self.seed("call", self._position.draw, self._position.part, len(self._batch.calls), rank)
-            with seeded(seed, self.step.layout.device):
-                return self._batch.forward(args, kwargs)
+                if self._position.part == 0:
+                    self.model.engine.begin_step()
+            return self._batch.forward(args, kwargs, self._seeds())
 
     @deferred_signals(breakable=True)
     def use_batch(self) -> bool:
@@ -190,7 +207,7 @@ class Session:
         batch, position, left_over, pending = self._batch, self._position, self._left_over, self._sum
         self._batch, self._left_over, self._sum = None, False, None
         try:
-            with self.ranks.together():
+            with self.ranks.together(), paused():
                 if batch is None or position is None:
                     raise HushgradError(
                         "There is no new batch to step on. Take one step for each batch, as it comes from the loader "
@@ -221,7 +238,7 @@ class Session:
             raise
         finally:
             if batch:
-                batch.side.close()
+                batch.close()
 
     def _count_runs_in_weights(self) -> None:
         """Weights may be loaded after `make_private`, too."""

@@ -1,8 +1,7 @@
-"""The conditions under which the probe runs: no randomness, and no trace left behind."""
+"""The conditions under which two passes are compared: no randomness, no trace left behind, and a tolerance."""
 
 import functools
 import random
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -12,9 +11,6 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from hushgrad._grads.checks.forward_guard import storage_of, storages_of
-from hushgrad._grads.checks.writes import written_parameter
-from hushgrad._grads.proof.operators import tensors_in
 from hushgrad._precision import exact_fp32, tf32_banned
 from hushgrad._torch_private import (
     TorchDispatchMode,
@@ -28,27 +24,30 @@ from hushgrad._torch_private import (
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 # An operator with one of these in its name may round fp32 inputs, as cuDNN's convolutions do by default.
 _PRODUCTS = ("mm", "mv", "conv", "rnn", "attention")
-_PLUMBING = ("/torch/distributed/", "/hushgrad/_kernels/", "/triton/")
 _CONVOLUTIONS = frozenset(getattr(torch, f"conv{kind}{n}d") for kind in ("", "_transpose") for n in (1, 2, 3))
 _DROPOUT_RATES = ("dropout_p", "dropout")
-LEVELLED = frozenset({"rand", "uniform"})
-_HELD = LEVELLED | {"dropout", "bernoulli", "randn", "normal", "exponential", "randint", "randperm"}
+_HELD = frozenset(
+    {"rand", "uniform", "dropout", "bernoulli", "randn", "normal", "exponential", "randint", "randperm"}
+)
+# By the coarsest rounding in the pass: the relative tolerances for losses and for gradients. Gradients get
+# more, since a batch and a single example round differently and may fall on either side of a ReLU's kink.
+_TOLERANCES = ((1e-15, 1e-9, 1e-7), (1e-6, 2e-4, 5e-3), (1e-3, 1e-2, 5e-2), (1.0, 5e-2, 0.15))
+# For gradients that were computed in a wider dtype, and rounded for each use of a parameter: by the bytes kept.
+_ROUNDED_ONCE = {2: 0.1, 4: 5e-3}
 
 
 class FixedRandomness(TorchDispatchMode):
     """Makes random draws constant, so that an example meets the same dropout in a batch and alone.
 
-    It also turns TF32 off, notes the coarsest dtype in use, and refuses a write to a parameter that the forward pass's
-    guard has not seen. With `wide`, torch's operators compute in that dtype where they would use a narrower one.
+    It also turns TF32 off, and notes the coarsest dtype in use. With `wide`, torch's operators compute in that dtype
+    where they would use a narrower one.
     """
 
-    def __init__(self, model: nn.Module, wide: torch.dtype | None = None, guards: bool = True) -> None:
+    def __init__(self, wide: torch.dtype | None = None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.rounding = torch.finfo(torch.float64).eps
         self._wide, self._narrow = wide, [own for own in _FLOATS if wide and own.itemsize < wide.itemsize]
         self.widened: set[torch.dtype] = set()
-        self._parameters = storages_of(dict(model.named_parameters())) if guards else {}
-        self.level = 0.5  # where in their range uniform draws fall
         self.drawn: set[str] = set()  # the kinds of draws that were made
         self._streams, self._has_used_streams = _other_streams(), False
         self._start = random.getstate(), np.random.get_state(), torch.get_rng_state()
@@ -72,16 +71,13 @@ class FixedRandomness(TorchDispatchMode):
         is_view = self._wide and func.is_view
         if self._wide and not is_view and func.namespace == "aten":
             args, kwargs = self._widened(name, args, kwargs or {}, bool(written))
-        named = dict(zip(arguments, args, strict=False)) | (kwargs or {}) if written or draws else {}
-        for target in _flat([named.get(argument) for argument in written]):
-            if owner := self._parameters.get(storage_of(target)):
-                raise written_parameter(owner, "backward pass" if is_in_backward() else "pass")
+        named = dict(zip(arguments, args, strict=False)) | (kwargs or {}) if draws else {}
         # Only the operator sees the changed flags: torch refuses to read its older ones while they disagree.
         with exact_fp32() if multiplies else nullcontext():
             if draws:
                 kind = name.removesuffix("_like").removesuffix("_")
                 self.drawn.add("dropout" if _is_dropout(name, named) else kind)
-                return _without_chance(func, name, named, self.level)
+                return _without_chance(func, name, named)
             result = func(*args, **(kwargs or {}))
         is_rounded = isinstance(result, Tensor) and result.is_floating_point() and result.dim()
         if is_rounded and not is_view and not (self.widened and is_in_backward()):
@@ -89,11 +85,14 @@ class FixedRandomness(TorchDispatchMode):
         return result
 
     def _widened(self, name: str, args: Sequence[Any], kwargs: dict[str, Any], writes: bool) -> Any:
-        """Autograd must still get a gradient in its tensor's dtype."""
-        narrow = {kwargs.get("dtype"), *(own.dtype for own in tensors_in(args))}.intersection(self._narrow)
-        if not narrow or (writes and _flat([*args[:1], kwargs])[0].dtype in narrow) or _is_from_plumbing():
+        """Without gradients, an operator may serve autograd, a collective or a kernel, which need the dtype that they
+        ask for. So there it is widened only if it has a wide operand already.
+        """
+        dtypes = {kwargs.get("dtype"), *(tensor.dtype for tensor in _flat(args))}
+        narrow = dtypes.intersection(self._narrow)
+        if not narrow or (writes and _flat([*args[:1], kwargs])[0].dtype in narrow):
             return args, kwargs
-        if name == "_to_copy" and is_in_backward() and not torch.is_grad_enabled():
+        if not torch.is_grad_enabled() and (name == "_to_copy" or self._wide not in dtypes):
             return args, kwargs
         self.widened.update(own for own in self._narrow if own in narrow)
         args, kwargs = tree_map_only(
@@ -109,14 +108,6 @@ class _WideConvolutions(TorchFunctionMode):
         if func in _CONVOLUTIONS and len(args) > 2 and args[2] is not None:
             args = *args[:2], args[2].to(torch.promote_types(args[0].dtype, args[2].dtype)), *args[3:]
         return func(*args, **(kwargs or {}))
-
-
-def _is_from_plumbing() -> bool:
-    """Whether the operator serves collectives or kernels, which must get the dtype that they ask for."""
-    frame: Any = sys._getframe(1)
-    while frame and any(own in frame.f_code.co_filename for own in ("/hushgrad/_grads/", "/torch/_")):
-        frame = frame.f_back
-    return frame is not None and any(own in frame.f_code.co_filename for own in _PLUMBING)
 
 
 @functools.cache
@@ -143,7 +134,7 @@ def _is_dropout(name: str, named: dict[str, Any]) -> bool:
     return "dropout" in name or "attention" in name or any(rate in named for rate in _DROPOUT_RATES)
 
 
-def _without_chance(func: Any, name: str, named: dict[str, Any], level: float) -> Any:
+def _without_chance(func: Any, name: str, named: dict[str, Any]) -> Any:
     """Draws that are not listed stay random."""
     if name == "native_dropout":
         named["p"] = 0.0
@@ -162,8 +153,8 @@ def _without_chance(func: Any, name: str, named: dict[str, Any], level: float) -
     if kind == "normal" and not first:
         return result.copy_(torch.as_tensor(named.get("mean", 0.0) + named.get("std", 1.0) / 3))
     constant = {
-        "rand": level,
-        "uniform": named.get("from", 0.0) * (1 - level) + named.get("to", 1.0) * level,
+        "rand": 0.5,
+        "uniform": (named.get("from", 0.0) + named.get("to", 1.0)) / 2,
         "randn": 1 / 3,
         "normal": 1 / 3,
         "exponential": 1.0,
@@ -173,14 +164,12 @@ def _without_chance(func: Any, name: str, named: dict[str, Any], level: float) -
 
 
 @contextmanager
-def probing(
-    model: nn.Module, wide: torch.dtype | None = None, guards: bool = True
-) -> Iterator[FixedRandomness]:
+def probing(model: nn.Module, wide: torch.dtype | None = None) -> Iterator[FixedRandomness]:
     """Enter `FixedRandomness`, and afterwards put back the random streams of torch, NumPy and Python."""
     devices = {parameter.device for parameter in model.parameters() if not parameter.is_cpu}
     kind = next((device.type for device in devices), "cuda")
     python_state, numpy_state = random.getstate(), np.random.get_state()
-    randomness = FixedRandomness(model, wide, guards)
+    randomness = FixedRandomness(wide)
     try:
         with (
             torch.random.fork_rng([device.index for device in devices], device_type=kind),
@@ -192,3 +181,17 @@ def probing(
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
+
+
+def tolerances_at(rounding: float) -> tuple[float, float]:
+    """For losses and for gradients, if `rounding` is that of the coarsest dtype in use."""
+    return next((losses, gradients) for most, losses, gradients in _TOLERANCES if rounding <= most)
+
+
+def tolerances(randomness: FixedRandomness) -> tuple[float, float]:
+    losses, gradients = tolerances_at(randomness.rounding)
+    return losses, max([gradients, *(_ROUNDED_ONCE[dtype.itemsize] for dtype in randomness.widened)])
+
+
+def same_losses(found: Tensor, expected: Tensor, tolerance: float) -> bool:
+    return bool(((found.to(expected) - expected).abs() <= tolerance * (1 + expected.abs())).all())

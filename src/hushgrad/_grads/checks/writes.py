@@ -100,9 +100,9 @@ def as_bytes(tensor: Tensor) -> Tensor:
     )
 
 
-def written_parameter(name: str, during: str = "pass") -> HushgradError:
+def written_parameter(name: str) -> HushgradError:
     return HushgradError(
-        f"The {during} writes to parameter {name!r}, which could carry data into the model without noise. "
+        f"The pass writes to parameter {name!r}, which could carry data into the model without noise. "
         "Leave updates to the optimizer, and apply constraints between steps."
     )
 

@@ -6,15 +6,14 @@ import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from hushgrad._devices import is_out_of_memory
 from hushgrad._errors import FallbackWarning, HushgradError, PeerError, PeerOutOfMemoryError
-from hushgrad._grads.checks.fixed_randomness import probing
-from hushgrad._grads.checks.sketches import same_losses, tolerances
+from hushgrad._grads.checks.fixed_randomness import FixedRandomness, probing, same_losses, tolerances
 from hushgrad._grads.lockstep.level import Lockstep
 from hushgrad._grads.lockstep.passes import Runner
 from hushgrad._grads.lockstep.stack import Bucket, Stack, Values
@@ -24,7 +23,7 @@ from hushgrad._grads.recording.tape import Source, Tape
 from hushgrad._randomness import seeded
 from hushgrad._torch_private import TorchDispatchMode, operator_name, without_dispatch_modes
 
-_NEEDS_COMPANY = (
+NEEDS_COMPANY = (
     "The loss has a gradient for a batch, but none for an example alone, as a contrastive, ranking or Cox loss "
     "does, so training would spend ε on noise. Make the group the item: let each item of the dataset hold the rows "
     "that are compared, with each person's rows in one item only, and return one loss for each item."
@@ -33,6 +32,7 @@ DIFFERS = (
     "an example's loss alone differs from its loss in a batch: the model, the loss or collate_fn mixes examples, as "
     "with mixup, a mean over the batch, or padding without a mask"
 )
+_T = TypeVar("_T")
 # Of one rung, at a time.
 _MOST_SAMPLES = 3
 _REPEATS = 30
@@ -59,7 +59,7 @@ def is_fatal(runner: Runner, error: BaseException) -> bool:
 
 def trial(runner: Runner, example: Stack, backward: bool, lockstep: Lockstep | None = None) -> Tensor | None:
     """An example's loss and, with `backward`, its gradient's size; None if it raises. It leaves no trace in Python."""
-    lockstep, squares, tape = lockstep or runner.new_pass(), list[Tensor](), Tape(1, "auto", {})
+    lockstep, squares, tape = lockstep or runner.new_pass(), list[Tensor](), Tape(1, "auto")
 
     def measure(source: Source) -> None:
         with without_dispatch_modes():
@@ -74,10 +74,11 @@ def trial(runner: Runner, example: Stack, backward: bool, lockstep: Lockstep | N
         loss = runner.alone(batch, lockstep, tape).losses.double().cpu()
         return torch.cat([loss, sum(squares, torch.zeros_like(loss)).sqrt()])
 
-    return _attempt(runner, run, lockstep)
+    return attempt(runner, run, lockstep)
 
 
-def _attempt(runner: Runner, run: Callable[[], Tensor], lockstep: Lockstep) -> Tensor | None:
+def attempt(runner: Runner, run: Callable[[], _T], lockstep: Lockstep) -> _T | None:
+    """None if it raises. It leaves no trace in Python."""
     state = runner.python_state()
     try:
         with runner.layout.peers.together():
@@ -98,8 +99,8 @@ def compare_with_batch(runner: Runner, survey: Survey) -> bool | None:
     if (together := survey.together) is None:
         return True
     count, lockstep = len(survey.alone), runner.new_pass(keeps_batch_axis=False)
-    with probing(runner.layout.module, guards=False) as randomness:
-        written = _attempt(
+    with probing(runner.layout.module) as randomness:
+        written = attempt(
             runner, lambda: one_loss_each(runner.forward(together(), lockstep), count), lockstep
         )
         if written is None:
@@ -127,7 +128,7 @@ def compare_with_batch(runner: Runner, survey: Survey) -> bool | None:
     if sizes[0] is not None and alone[0].isfinite() and not same_losses(sizes[0][0], alone[0], tolerance):
         return True  # it has a random generator that is out of reach
     if not any(size is None or (size.isfinite().all() and size[1] > 0) for size in sizes):
-        raise HushgradError(_NEEDS_COMPANY)
+        raise HushgradError(NEEDS_COMPANY)
     return False
 
 
@@ -144,27 +145,38 @@ def needs_values(runner: Runner, example: Stack) -> bool:
     """Whether the loss tells a placeholder from the Python value for which it stands, as by `type(value)`."""
     if not any(isinstance(column, Values) for column in example.columns):
         return False
-    with probing(runner.layout.module, guards=False) as randomness:
+    with probing(runner.layout.module) as randomness:
         expected, lockstep = trial(runner, example, False), runner.new_pass()
         randomness.rewind()
         batch = partial(example.alone, 0, runner.layout.device, hides_values=True)
-        found = _attempt(
+        found = attempt(
             runner, lambda: one_loss_each(runner.forward(batch(), lockstep), 1).double().cpu(), lockstep
         )
     return runner.layout.peers.any(expected is not None and _differ([expected], [found]))
 
 
 class PaddingCheck:
-    """Examples are padded to a rung only once one of them has shown that the model takes it, to no effect."""
+    """Examples are padded to a rung only once one of them has shown that the model takes it, to no effect.
 
-    def __init__(self, runner: Runner) -> None:
-        self._runner = runner
+    `measure` gives an example's results, with its gradient if asked; `agree` compares those without and with padding.
+    """
+
+    def __init__(
+        self,
+        runner: Runner,
+        measure: Callable[[Stack, bool], Sequence[Tensor] | None] | None = None,
+        agree: Callable[[Any, Any, FixedRandomness], bool] | None = None,
+    ) -> None:
+        self._runner, self._measure, self._agree = runner, measure or self._trial, agree or _same_trial
         self._fits: dict[Hashable, bool] = {}
         self._is_harmless, self._due = True, 0
 
     def renew(self) -> None:
         """Try two more examples, so that no single one decides. The first one's gradient is compared too."""
         self._due = 2
+
+    def give_up(self) -> None:
+        self._is_harmless = False
 
     def stacks(self, buckets: Sequence[Bucket]) -> list[Stack]:
         """All peers call it. They run the same example, so that an error in it stops all at one place."""
@@ -198,24 +210,32 @@ class PaddingCheck:
     def _try(self, rung: Hashable, unpadded: Stack, padded: Stack) -> None:
         """A loss may be blind to padding where its gradient is not, as with a head that starts at zero."""
         runner, peers, backward = self._runner, self._runner.layout.peers, self._due == 2
-        with probing(runner.layout.module, guards=False) as randomness, _InBounds():  # type: ignore[no-untyped-call]
-            expected = trial(runner, unpadded, backward)
-            if expected is None or peers.any(not expected.isfinite().all()):
+        with probing(runner.layout.module) as randomness, _InBounds():  # type: ignore[no-untyped-call]
+            expected = self._measure(unpadded, backward)
+            if expected is None or peers.any(any(bool(part.isnan().any()) for part in expected)):
                 return
             randomness.rewind()
             try:
-                found = trial(runner, padded, backward)
+                found = self._measure(padded, backward)
             except HushgradError:  # as for a position that a table lacks
                 found = None
                 if peers.is_severed:
                     raise
         self._fits[rung] = found is not None
         if found is not None:
-            (of_loss, of_gradient), self._due = tolerances(randomness), max(0, self._due - 1)
-            is_same = same_losses(found[:1], expected[:1], of_loss)
-            self._is_harmless = not peers.any(
-                not (is_same and found[1:].allclose(expected[1:], of_gradient, of_loss))
-            )
+            self._due = max(0, self._due - 1)
+            self._is_harmless = not peers.any(not self._agree(expected, found, randomness))
+
+    def _trial(self, example: Stack, backward: bool) -> Sequence[Tensor] | None:
+        result = trial(self._runner, example, backward)
+        return None if result is None else result.where(result.isfinite(), torch.nan).tensor_split([1])
+
+
+def _same_trial(expected: Sequence[Tensor], found: Sequence[Tensor], randomness: FixedRandomness) -> bool:
+    of_loss, of_gradient = tolerances(randomness)
+    return same_losses(found[0], expected[0], of_loss) and found[1].allclose(
+        expected[1], of_gradient, of_loss
+    )
 
 
 class _InBounds(TorchDispatchMode):

@@ -3,21 +3,23 @@
 Each way gives an example the same gradient, that of its own batch of one. So the choice may depend on the others.
 """
 
-import os
 import traceback
 import warnings
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, closing, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, TypeAlias, get_args
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from hushgrad._errors import FallbackWarning, HushgradError, PeerError, SettingError
-from hushgrad._grads.causes import Cause, Remedy
+from hushgrad._grads.causes import Cause, Remedy, place_in
 from hushgrad._grads.checks.writes import ExtraStates, Write, first_difference
 from hushgrad._grads.lockstep import checks
+from hushgrad._grads.lockstep.halves import Halves
 from hushgrad._grads.lockstep.level import Diverged, Lockstep
 from hushgrad._grads.lockstep.passes import Pass, Runner
 from hushgrad._grads.lockstep.recompute import recomputed
@@ -46,7 +48,6 @@ _READS_VALUES = Cause(
 _MOST_ANSWERS, _MOST_REGROUPINGS = 4, 16
 # The loss is compared with the loss as written at the first step, and at each power of two from this one on.
 _NEXT_COMPARISON = 16
-_LIBRARIES = (os.path.dirname(torch.__file__), __file__.partition("_grads")[0])
 
 
 class Examples(Protocol):
@@ -77,13 +78,35 @@ class _Group(NamedTuple):
         return self.stack if self.members is None else self.stack.select(self.members)
 
 
+class Finished(NamedTuple):
+    """A pass that counts, or a filler."""
+
+    done: Pass
+    rows: NDArray[np.int64]  # the example in each of its rows
+    members: Sequence[int] | None
+    is_filler: bool
+    last: bool  # of the logical batch
+
+    @property
+    def indices(self) -> list[int]:
+        """The examples that count."""
+        return (self.rows if self.members is None else self.rows[self.members]).tolist()  # type: ignore[no-any-return]
+
+
 class Engine:
     """Chooses how each group of examples runs, and tells the user when they run one at a time."""
 
-    def __init__(self, runner: Runner, method: Method, survey: Callable[[], checks.Survey]) -> None:
+    def __init__(
+        self,
+        runner: Runner,
+        method: Method,
+        survey: Callable[[], checks.Survey],
+        halves: Halves | None = None,
+    ) -> None:
         if method not in get_args(Method):
             raise SettingError(f"method is {method!r}. Give one of {', '.join(map(repr, get_args(Method)))}.")
         self._runner, self._method, self._survey, self._peers = runner, method, survey, runner.layout.peers
+        self._passes = halves or runner
         self._form: Form = "auto" if method == "loop" else method
         self._state, self._extra_states = checks.StateCheck(runner), ExtraStates(runner.layout.modules)
         self._warned: set[Cause | None] = set()
@@ -99,6 +122,7 @@ class Engine:
     def reset(self) -> None:
         """Start anew, as after a parameter has been frozen or unfrozen."""
         self.cause = _ASKED if self._method == "loop" else None  # why examples run one at a time
+        self._for_good: Cause | None = None  # one that a forward half cannot find again
         self._steps, self._rewrites, self._by_value = 0, False, False
         self._padding = checks.PaddingCheck(self._runner)
         self.tested: dict[str, object] = {}  # the user's rules that are in use, by name
@@ -130,6 +154,16 @@ class Engine:
 
         With the step's `weighing`, a `Recomputation` may go on to the sums.
         """
+        with closing(self.passes(micro_batches, weighing)) as passes:
+            for finished in passes:
+                gradients = finished.done.gradients()
+                yield Part(
+                    gradients, not finished.is_filler, finished.last, finished.members, finished.indices
+                )
+
+    def passes(
+        self, micro_batches: Iterable[Examples], weighing: Weighing | None = None
+    ) -> Generator[Finished, None, None]:
         survey, number = self._survey(), self._steps + 1
         if is_due := number & (number - 1) == 0:
             self._runner.find_holders()
@@ -144,7 +178,7 @@ class Engine:
         self._state.has_exposed |= self.cause is not None
         with self._state.watching(survey.alone, is_due, self._forget_tensors):
             for examples in micro_batches:
-                yield from self._gradients_of(examples, _Group(survey.alone[0], is_filler=True), weighing)
+                yield from self._passes_over(examples, _Group(survey.alone[0], is_filler=True), weighing)
             self._check_writes(survey.alone[0])
         self._warn()
         self._steps = number
@@ -155,11 +189,11 @@ class Engine:
             write.apply()
         self._writes = None
 
-    def _gradients_of(self, examples: Examples, filler: _Group, weighing: Weighing | None) -> Iterator[Part]:
+    def _passes_over(
+        self, examples: Examples, filler: _Group, weighing: Weighing | None
+    ) -> Iterator[Finished]:
         if self.cause == _ASKED:
-            stacks = [
-                stack for b in examples.buckets for stack in ([b.padded] if b.rung is None else b.unpadded())
-            ]
+            stacks = [stack for bucket in examples.buckets for stack in bucket.at_own_lengths()]
         else:
             stacks = self._padding.stacks(examples.buckets)
         waiting = deque(_Group(part) for stack in stacks for part in stack.split(examples.limit))
@@ -175,15 +209,9 @@ class Engine:
             with ExitStack() as later:
                 if (done := self._try(group, examples.seeds[1], weighing, later, waiting)) is None:
                     continue
-                has_more, indices = self._peers.any(bool(waiting)), group.stack.indices
-                counted = (indices if group.members is None else indices[group.members]).tolist()
-                yield Part(
-                    done.gradients(),
-                    not group.is_filler,
-                    examples.last and not has_more,
-                    group.members,
-                    counted,
-                )
+                has_more = self._peers.any(bool(waiting))
+                is_last = examples.last and not has_more
+                yield Finished(done, group.stack.indices, group.members, group.is_filler, is_last)
             self._note_writes(done.writes)
 
     def _try(
@@ -230,18 +258,18 @@ class Engine:
     def _alone(self, group: _Group, tried: list[Lockstep]) -> Pass:
         runner = self._runner
         tried.append(runner.new_pass(counts=not group.is_filler))
-        return runner.alone(group.stack.alone(0, runner.layout.device), tried[-1], Tape(1, self._form, {}))
+        return self._passes.alone(group.stack.alone(0, runner.layout.device), tried[-1], Tape(1, self._form))
 
     def _together(
         self, group: _Group, weighing: Weighing | None, later: ExitStack, tried: list[Lockstep]
     ) -> Pass:
         runner, device = self._runner, self._runner.layout.device
         mode = partial(Rewriting, runner.layout.is_sharded) if self._rewrites else nullcontext
-        tape, before = Tape(len(group.stack), self._form, {}, narrow=True), torch_states(device)
+        tape, before = Tape(len(group.stack), self._form, narrow=True), torch_states(device)
 
         def note_divergence(lockstep: Lockstep) -> None:
             lockstep.has_drawn = not all(map(torch.equal, before, torch_states(device)))
-            lockstep.diverged_at = _place(traceback.extract_stack())
+            lockstep.diverged_at = place_in(traceback.extract_stack())
 
         def start(tape: Tape, later: ExitStack | None = None) -> Callable[..., Pass]:
             options = {
@@ -254,7 +282,7 @@ class Engine:
                     tape.batch, mode=mode, tested=self.tested if self._rewrites else None, **options
                 )
             )
-            return partial(runner.together, group.stack, tried[-1], tape, later)
+            return partial(self._passes.together, group.stack, tried[-1], tape, later)
 
         if self.compiled and group.members is None and (graphed := self.compiled.run(group.stack, tape)):
             return Pass(tape, graphed.losses, {}, graphed)
@@ -294,6 +322,17 @@ class Engine:
             self.cause, self._rewrites = peers.first_cause(_cause_of(error)), False
         return [group]
 
+    def falls_back(self, lockstep: Lockstep, error: BaseException | None, escape: Cause | None) -> bool:
+        """After a backward half: whether it has failed on any peer, so that examples now run one at a time."""
+        if error and (lockstep.level is None or checks.is_fatal(self._runner, error)):
+            raise error
+        if not self._peers.any(bool(error or escape)):
+            return False
+        if lockstep.level is None:
+            raise HushgradError(f"The pass cannot be recorded, because {escape and escape.text}.")
+        self.cause = self._for_good = self._peers.first_cause(escape or _cause_of(error))
+        return True
+
     def _regrouped(self, group: _Group, lockstep: Lockstep) -> list[_Group]:
         """Examples that gave the same answer run together.
 
@@ -332,7 +371,7 @@ class Engine:
             self.cause = self.cause or _READS_VALUES
 
     def _lasting_cause(self) -> Cause | None:
-        return self.cause if self.cause in (_ASKED, _KEEPS_TENSOR) else None
+        return self.cause if self.cause in (_ASKED, _KEEPS_TENSOR, self._for_good) else None
 
     def _forget_tensors(self) -> None:
         """A running total for a log is harmless, and one example at a time shows whether it is one."""
@@ -367,9 +406,7 @@ class Engine:
         while stacks or (self._peers.any(bool(self._writes)) and (stacks := [example.blank()])):
             stack, state = stacks.pop(), runner.python_state()
             try:
-                done = runner.alone(
-                    stack.alone(0, runner.layout.device), runner.new_pass(), Tape(1, "auto", {})
-                )
+                done = runner.alone(stack.alone(0, runner.layout.device), runner.new_pass(), Tape(1, "auto"))
             except Exception as error:
                 if not self._writes or checks.is_fatal(runner, error):
                     raise
@@ -386,11 +423,5 @@ def _cause_of(error: BaseException | None) -> Cause | None:
     if error is None or isinstance(error, PeerError):
         return None
     what = next(iter(str(error).removeprefix("vmap: ").splitlines()), "").partition(". ")[0].rstrip(".")[:200]
-    place = _place(traceback.extract_tb(error.__traceback__))
+    place = place_in(traceback.extract_tb(error.__traceback__))
     return Cause(f"they cannot run together{place} ({what or type(error).__name__})", Remedy.REWRITE)
-
-
-def _place(frames: traceback.StackSummary) -> str:
-    """For a message: the innermost line that is neither torch's nor ours."""
-    frame = next((frame for frame in reversed(frames) if not frame.filename.startswith(_LIBRARIES)), None)
-    return f" at {os.path.basename(frame.filename)}, line {frame.lineno}" if frame else ""

@@ -36,6 +36,8 @@ class Lockstep:
     tested: dict[str, object] | None = (
         None  # the user's own rules that have passed their test; None to use none
     )
+    # Whether a mean of `cross_entropy` is over the terms that count, whatever their weights, and is 0 without any.
+    counts_terms: bool = False
     model: nn.Module | None = None  # to name a module in a message
 
     level: int | None = None
@@ -52,6 +54,7 @@ class Lockstep:
     has_written: bool = False  # to a parameter
     has_custom_rule: bool = False  # whether it has met an operation for which the user has given a rule
     has_squeezed: bool = False
+    has_counted: bool = False  # whether it has taken such a mean
     needs_values: bool = False  # whether the code has asked for a Python value of the batch, or a ragged size
     is_stale: bool = False  # whether it has used a tensor of an earlier pass
 

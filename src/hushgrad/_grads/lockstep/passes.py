@@ -20,7 +20,7 @@ from hushgrad._grads.checks.writes import Write
 from hushgrad._grads.lockstep import shims, tracking
 from hushgrad._grads.lockstep.level import Lockstep, running
 from hushgrad._grads.lockstep.stack import Stack
-from hushgrad._grads.lockstep.state import OutsideLeaves, restored_parameters, retiring_tensors
+from hushgrad._grads.lockstep.state import OutsideLeaves, Retired, restored_parameters, retiring_tensors
 from hushgrad._grads.recording import intercept
 from hushgrad._grads.recording.out_of_memory import advising_on_pass
 from hushgrad._grads.recording.passes import ModelLayout, one_loss_each
@@ -61,6 +61,7 @@ class Runner:
     losses_of: Callable[[Any], object]
     loss_fn: object
     recompute: bool = False
+    counts_terms: bool = False  # as in `Lockstep`
     keeps_batch_axis: bool = False  # as in `Lockstep`, once a bare `squeeze()` has turned out to need it
     watches_writes: bool = False  # in lockstep too, once a pass has written to a parameter
     _holders: list[object] = field(default_factory=list)
@@ -88,6 +89,7 @@ class Runner:
     def new_pass(self, size: int = 1, **options: Any) -> Lockstep:
         options = {
             "keeps_batch_axis": self.keeps_batch_axis,
+            "counts_terms": self.counts_terms,
             "must_finish": self.layout.peers.size > 1,
         } | options
         return Lockstep(size, model=self.layout.module, **options)
@@ -101,12 +103,7 @@ class Runner:
         repeat: Repeat | None = None,
     ) -> Pass:
         """With `later`, changed buffers are put back when that closes, so that the host need not wait before."""
-        lockstep.are_writes_watched, tape.in_lockstep = (
-            self.watches_writes,
-            functools.partial(tracking.record, lockstep),
-        )
-        shims.operators.add_kernels(self.layout.device.type)
-        with self._recording(lockstep, tape, True, later) as (parameters, writes), running(lockstep, True):
+        with self.recording(lockstep, tape, True, later) as (parameters, writes), running(lockstep, True):
             before = nodes_made()
             with lockstep.mode():
                 losses = one_loss_each(self.losses_of(stack.together(lockstep, self.layout.device)), 1)
@@ -117,45 +114,63 @@ class Runner:
                     counts = torch.zeros(lockstep.size, dtype=torch.bool, device="cpu")
                     counts[list(lockstep.members)] = True
                     losses = losses.where(counts.to(losses.device), torch.nan)
-                losses = self._backward(losses, tape, parameters, nodes_made() - before, repeat)
+                losses = self.backward(losses, tape, parameters, nodes_made() - before, repeat)
         return Pass(tape, losses, writes)
 
     def alone(self, batch: Any, lockstep: Lockstep, tape: Tape) -> Pass:
         """One example under plain autograd, whose gradient is its record."""
-        lockstep.are_writes_watched = True
-        with self._recording(lockstep, tape, False) as (parameters, writes), running(lockstep, False):
+        with self.recording(lockstep, tape, False) as (parameters, writes), running(lockstep, False):
             before, losses = nodes_made(), one_loss_each(self.losses_of(batch), 1)
-            losses = self._backward(losses, tape, parameters, nodes_made() - before, None)
+            losses = self.backward(losses, tape, parameters, nodes_made() - before, None)
         return Pass(tape, losses, writes)
 
-    def forward(self, batch: Any, lockstep: Lockstep | None = None, *, with_graph: bool = True) -> object:
-        """What the loss gives for a plain batch of any size. No gradient is taken."""
+    def forward(
+        self,
+        batch: Any,
+        lockstep: Lockstep | None = None,
+        function: Callable[[Any], object] | None = None,
+        *,
+        with_graph: bool = True,
+    ) -> object:
+        """What the loss, or another `function`, gives for a plain batch of any size. No gradient is taken."""
         lockstep = lockstep or self.new_pass()
-        lockstep.are_writes_watched = True
         with (
-            self._recording(lockstep, tape := Tape(1, "auto", {}), False) as (parameters, _),
+            self.recording(lockstep, tape := Tape(1, "auto"), False) as (parameters, _),
             running(lockstep, False),
         ):
             with torch.set_grad_enabled(with_graph):
-                before, result = nodes_made(), self.losses_of(batch)
+                before, result = nodes_made(), (function or self.losses_of)(batch)
             if isinstance(result, Tensor) and result.requires_grad:
                 self._outside.below(result, parameters, tape.parameters, nodes_made() - before)
         return result
 
-    def forward_aside(self, batch: Any, *, with_graph: bool = True) -> object:
+    def forward_aside(self, *arguments: Any, with_graph: bool = True) -> object:
         """As `forward`, and it leaves no trace in Python either."""
         state = self.python_state()
         try:
-            result = self.forward(batch, with_graph=with_graph)
+            result = self.forward(*arguments, with_graph=with_graph)
             return result.clone() if isinstance(result, Tensor) else result
         finally:
             state.restore()
 
     @contextmanager
-    def _recording(
-        self, lockstep: Lockstep, tape: Tape, is_together: bool, later: ExitStack | None = None
+    def recording(
+        self,
+        lockstep: Lockstep,
+        tape: Tape,
+        is_together: bool,
+        later: ExitStack | None = None,
+        gathered: dict[str, nn.Parameter] | None = None,
+        retired: list[Retired] | None = None,
     ) -> Iterator[tuple[list[nn.Parameter], dict[str, Write]]]:
-        """Put the parameters on `tape`, and guard the model. It yields those that train, and the pass's writes."""
+        """Put the parameters on `tape`, and guard the model. It yields those that train, and the pass's writes.
+
+        For a pass in two halves, `gathered` carries the parameters that FSDP2 has gathered from one to the other.
+        """
+        lockstep.are_writes_watched = self.watches_writes or not is_together
+        if is_together:
+            tape.in_lockstep = functools.partial(tracking.record, lockstep)
+            shims.operators.add_kernels(self.layout.device.type)
         layout, parameters, writes = self.layout, list[nn.Parameter](), dict[str, Write]()
         tape.parameters = layout.parameters(look_again=False)
         exposed = {name: p for name, p in tape.parameters.items() if name not in layout.served_tables}
@@ -169,14 +184,20 @@ class Runner:
             with (
                 unchanged_members(layout.modules),
                 restored_parameters(lockstep, exposed, writes),
-                retiring_tensors(lockstep) if is_together else nullcontext(),
+                retiring_tensors(lockstep, [] if retired is None else retired)
+                if is_together
+                else nullcontext(),
                 intercept.tracking(tape, is_together) as track,
             ):
 
                 def remember(name: str, parameter: nn.Parameter, is_gathered: bool) -> None:
                     parameters.append(parameter)
                     track(name, parameter, is_gathered)
+                    if is_gathered and gathered is not None:
+                        gathered[name] = parameter
 
+                for name, parameter in dict(gathered or {}).items():
+                    remember(name, parameter, True)
                 with layout.exposing(remember), layout.unwrapped(), torch.enable_grad(), _uncompiled():
                     # An autocast block around the whole loop would otherwise keep casts of the old weights.
                     torch.clear_autocast_cache()
@@ -189,7 +210,7 @@ class Runner:
     def _note_writes(self, lockstep: Lockstep) -> None:
         self.watches_writes |= lockstep.has_written
 
-    def _backward(
+    def backward(
         self, losses: Tensor, tape: Tape, parameters: list[nn.Parameter], nodes: int, repeat: Repeat | None
     ) -> Tensor:
         """Backpropagate the sum of the losses, on this thread, where the user's hooks find their pass."""

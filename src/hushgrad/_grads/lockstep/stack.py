@@ -232,6 +232,9 @@ class Bucket(NamedTuple):
     rung: Hashable = None  # None if none of them has been padded
     unpadded: Callable[[], list[Stack]] = list  # the same examples at their own lengths, the first one first
 
+    def at_own_lengths(self) -> list[Stack]:
+        return [self.padded] if self.rung is None else self.unpadded()
+
     def without(self, index: int) -> "Bucket":
         """Less the example at this place in the dataset."""
 

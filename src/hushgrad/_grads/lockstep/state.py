@@ -2,9 +2,10 @@
 
 import functools
 import gc
-from collections.abc import Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,15 +16,15 @@ from hushgrad._grads.checks.writes import Write, same_values, written_parameter
 from hushgrad._grads.lockstep.level import Lockstep, current
 from hushgrad._torch_private import (
     TorchDispatchMode,
-    has_storage,
     operator_arguments,
+    storage_of,
     tree_leaves,
     version,
     without_dispatch_modes,
     without_interception,
     without_torch_function,
 )
-from hushgrad._torch_vmap import level_of, swap_contents
+from hushgrad._torch_vmap import is_batched, level_of, swap_contents
 
 KEEPS_STATE = (
     "The model or the loss keeps a value from one pass and uses it in the next, so each example would change the "
@@ -51,27 +52,58 @@ class Stale(Tensor):
         return self.detach().__reduce_ex__(protocol)
 
 
+class Retired(NamedTuple):
+    """A batched tensor that has outlived a pass."""
+
+    tensor: Callable[[], Tensor | None]  # a weak reference
+    contents: Tensor  # as they were in the pass
+    differs: bool  # among the examples
+
+
 @contextmanager
-def retiring_tensors(lockstep: Lockstep) -> Iterator[None]:
+def revived(retired: Sequence[Retired]) -> Iterator[None]:
+    """For the backward half of the same pass, in which checkpointing needs its blocks' inputs again."""
+    alive = [
+        (tensor, type(tensor), contents)
+        for reference, contents, _ in retired
+        if (tensor := reference()) is not None
+    ]
+    for tensor, _, contents in alive:
+        tensor.__class__ = Tensor
+        swap_contents(tensor, contents)
+    try:
+        yield
+    finally:
+        for tensor, kind, contents in alive:
+            swap_contents(tensor, contents)
+            tensor.__class__ = kind
+
+
+@contextmanager
+def retiring_tensors(lockstep: Lockstep, retired: list[Retired]) -> Iterator[None]:
     """Make the batched tensors that outlive the block `Stale`. In the next pass, row i would read this one's row i.
 
     The cycle collector must be off, so that whatever the block has made is still in its youngest generation.
     """
-    collections = _collections()
+
+    def batched(objects: list[Any]) -> dict[int, Tensor]:
+        return {id(value): value for value in objects if type(value) is Tensor and is_batched(value)}
+
+    collections, earlier = _collections(), batched(gc.get_objects(0))
     try:
         yield
     finally:
         young = gc.get_objects(0 if _collections() == collections else None)
-        for tensor in [
-            value for value in young if type(value) is Tensor and level_of(value) == lockstep.level
-        ]:
+        for tensor in batched(young).values():
+            if id(tensor) in earlier or level_of(tensor) != lockstep.level:
+                continue
             rows = lockstep.stacked(tensor).detach()
-            if bool((rows == rows[0]).all()):  # a cache of constants, say
-                swap_contents(tensor, rows[0])
-                lockstep.has_exposed = True
-            else:
-                swap_contents(tensor, rows[:, 0] if rows.shape[1:2] == (1,) else rows)
-                tensor.__class__ = Stale
+            differs = not bool((rows == rows[0]).all())  # a cache of constants does not
+            contents = rows[0] if not differs else rows[:, 0] if rows.shape[1:2] == (1,) else rows
+            swap_contents(tensor, contents)
+            tensor.__class__ = Stale if differs else Tensor
+            lockstep.has_exposed |= not differs
+            retired.append(Retired(weakref.ref(tensor), contents, differs))
         if len(young) > _MOST_YOUNG_OBJECTS:  # the program has turned the collector off for good
             gc.collect(0)
 
@@ -96,7 +128,7 @@ def restored_parameters(
     finally:
         copies = watch.copies if watch else {}
         for storage, held in watch.in_storage.items() if watch else ():
-            moved = (name for name in held if _storage_of(parameters[name]) is not storage)  # by an operator
+            moved = (name for name in held if storage_of(parameters[name]) is not storage)  # by an operator
             lockstep.rebound |= {parameters[name]: held[name] for name in moved}
         now = list(map(version, parameters.values()))
         lockstep.has_written = bool(copies or lockstep.rebound) or now != versions
@@ -125,7 +157,7 @@ class _CopyOnWrite(TorchDispatchMode):
         self.copies: dict[str, tuple[Tensor, Tensor]] = {}
         self.in_storage: dict[object, dict[str, Tensor]] = {}
         for name, parameter in parameters.items():
-            self.in_storage.setdefault(_storage_of(parameter), {})[name] = parameter.data
+            self.in_storage.setdefault(storage_of(parameter), {})[name] = parameter.data
         self.in_storage.pop(None, None)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -141,7 +173,7 @@ class _CopyOnWrite(TorchDispatchMode):
             if is_written or func.namespace != "aten"
         ]
         with without_torch_function(), without_dispatch_modes():
-            found = [self.in_storage.get(_storage_of(leaf), {}) for leaf in tree_leaves(given)]
+            found = [self.in_storage.get(storage_of(leaf), {}) for leaf in tree_leaves(given)]
             new = {
                 name: (data, data.clone())
                 for held in found
@@ -162,11 +194,6 @@ def _writes(operator: Any) -> bool:
     return any(is_written for _, is_written in operator_arguments(operator))
 
 
-def _storage_of(value: object) -> object:
-    is_plain = isinstance(value, Tensor) and type(value).__torch_dispatch__ is Tensor.__torch_dispatch__
-    return value.untyped_storage() if is_plain and has_storage(value) else None  # type: ignore[attr-defined,arg-type]
-
-
 class OutsideLeaves:
     """Finds the tensors outside the model that a loss gives a gradient to, and refuses those that last.
 
@@ -184,7 +211,7 @@ class OutsideLeaves:
         if nodes in self._cleared:
             return []
         known, in_model = set(map(id, tracked)), set(map(id, model.values()))
-        outside = [leaf for leaf in _leaves_below(losses) if id(leaf) not in known]
+        outside = [leaf for leaf in leaves_below(losses) if id(leaf) not in known]
         for leaf in outside:
             if leaf in self._seen and id(leaf) not in in_model:
                 raise HushgradError(
@@ -198,7 +225,7 @@ class OutsideLeaves:
         return outside
 
 
-def _leaves_below(output: Tensor) -> Iterator[Tensor]:
+def leaves_below(output: Tensor) -> Iterator[Tensor]:
     waiting: list[Any] = [torch.autograd.graph.get_gradient_edge(output).node]
     seen = set()
     while waiting:

@@ -15,7 +15,6 @@ from torch import Tensor
 
 from hushgrad._grads.causes import Unsupported
 from hushgrad._grads.lockstep.level import Lockstep, in_level
-from hushgrad._grads.recording.axis import BatchAxis
 from hushgrad._grads.recording.derived import derive
 from hushgrad._grads.recording.intercept import is_in_place, mark
 from hushgrad._grads.recording.tape import Site, Tape, Use, is_tracked, source_of
@@ -27,8 +26,6 @@ from hushgrad._grads.rules.registry import spellings
 from hushgrad._torch_private import tree_leaves
 from hushgrad._torch_vmap import is_batched
 
-# In a stacked tensor the examples come first, each with all its own rows.
-EXAMPLES_FIRST = BatchAxis(0, folded=True)
 # Functions that a pass has replaced, with torch's own.
 REPLACED: dict[Callable[..., Any], Callable[..., Any]] = {}
 _LOOKUPS = frozenset({F.embedding, F.embedding_bag})
@@ -45,7 +42,7 @@ def record(
     tensors: Sequence[Tensor],
 ) -> Any:
     """Run `func`, among whose `tensors` some are tracked."""
-    use, func = Use(tape, site, EXAMPLES_FIRST), REPLACED.get(func, func)
+    use, func = Use(tape, site), REPLACED.get(func, func)
     if lockstep.is_folded:
         return RULES[func](use, *args, **kwargs) if func in _LOOKUPS else derive(func, args, kwargs, mark)
     if in_level() is None:  # its gradient will reach the parameter, and fail the pass
@@ -88,7 +85,7 @@ def stacked(lockstep: Lockstep, tensor: Tensor, copy: Tensor | None = None) -> T
     """As `Lockstep.stacked`, and the gradient of each row of a tracked tensor, or of its `copy`, is recorded."""
     if (source := source_of(tensor)) is None:
         return lockstep.stacked(tensor)
-    use = Use(source.tape, Site("expand", source.parameters, (), source.is_derived), EXAMPLES_FIRST)
+    use = Use(source.tape, Site("expand", source.parameters, source.is_derived))
     values = tensor.detach() if copy is None else copy
     return use.tap(lockstep.stacked(values), (), (tensor,), lambda gradient: (Dense.of(gradient),))
 

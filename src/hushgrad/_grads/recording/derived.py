@@ -5,7 +5,6 @@ records are pulled back, one operation at a time, to the parameters that it came
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -105,9 +104,7 @@ class _Derive(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
         link: _Link = ctx.link
-        tape = link.source.tape
-        with tape.observer.recording(tape, None, None) if tape.observer else nullcontext():
-            link.pull_back()
+        link.pull_back()
         if gradient is None:
             return (None,) * (1 + len(link.leaves))
         # A use went unrecorded. Its gradient goes on to the parameters, where the escape check sees it.

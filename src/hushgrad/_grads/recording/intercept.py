@@ -5,7 +5,7 @@ arrives at the parameter, where the escape check fails the tape.
 """
 
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
@@ -13,11 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hushgrad._grads.causes import DIFFERENTIATED, Remedy, Unsupported
-from hushgrad._grads.recording.derived import derive
-from hushgrad._grads.recording.tape import SOURCE, Site, Source, Tape, Use, plain, source_of
-from hushgrad._grads.rules import COMPOSITES, RULES, SPREADING
-from hushgrad._torch_private import has_gradient_hook, is_tracing, tree_map_only, without_interception
+from hushgrad._grads.causes import DIFFERENTIATED, Remedy
+from hushgrad._grads.recording.tape import SOURCE, Site, Source, Tape, plain, source_of
+from hushgrad._grads.rules import COMPOSITES
+from hushgrad._torch_private import has_gradient_hook, is_tracing, without_interception
 
 # These ask about a tensor, or act on it as a node of the graph.
 _UNTOUCHED = frozenset(
@@ -62,7 +61,6 @@ class _Derived(Tensor):
     __torch_function__: Any = classmethod(intercept)
 
 
-TRACKED_TYPES = frozenset({Tracked, _Derived})
 _ORDINARY: dict[type, Any] = {Tracked: nn.Parameter, _Derived: Tensor}
 
 
@@ -89,65 +87,25 @@ def _record(func: Callable[..., Any], name: str, args: Sequence[Any], kwargs: di
     if name in _LIKE_ANOTHER:
         args = (args[0], *map(plain, args[1:]))
     tensors = _tensors_in((*args, *kwargs.values()) if kwargs else args)
-    operands: list[Hashable] = []
     parameters: tuple[str, ...] = ()
-    tape, untracked, has_derived = None, False, False
+    tape, has_derived = None, False
     for tensor in tensors:
-        if (source := getattr(tensor, SOURCE, None)) is None:
-            untracked = True
-        else:
+        if (source := getattr(tensor, SOURCE, None)) is not None:
             tape, parameters = tape or source.tape, parameters + source.parameters
             has_derived |= source.is_derived
-        operands.append((tensor.dim(), source and source.is_derived))
     if tape is None:
         return func(*args, **kwargs)
     if (is_in_place(name) or kwargs.get("inplace")) and (changed := source_of(tensors[0])):
         if changed.is_derived:
             _unmark(tensors[0])  # its link would no longer describe it
         return func(*args, **kwargs)
-    site = Site(name, parameters, tuple(operands), has_derived)
-    if tape.in_lockstep:
-        return tape.in_lockstep(tape, site, func, args, kwargs, tensors)
-    if not untracked and func not in SPREADING:
-        return derive(func, args, kwargs, mark)
-
-    tape.sites.add(site)
-    try:
-        if name == "__setitem__":
-            raise Unsupported("is assigned into another tensor", Remedy.NO_ASSIGNMENT)
-        if tape.observer:
-            tape.observer.before(tape, site, partial(_preview, func, name, args, kwargs))
-        if (axis := tape.axes.get(site)) is None:
-            if site not in tape.axes:
-                raise Unsupported(f"goes through {name} in a way that the probe has not seen")
-            result = derive(func, args, kwargs, mark)
-        elif (rule := RULES.get(func)) is None:
-            raise Unsupported(
-                f"goes through {name}, which has no rule (hushgrad.register_rule adds one)", Remedy.ADD_RULE
-            )
-        else:
-            result = rule(Use(tape, site, axis), *args, **kwargs)
-    except Unsupported as cause:
-        result = func(*args, **kwargs)
-        if result is None or any(tensor.requires_grad for tensor in _tensors_in([result])):
-            tape.fail(site.parameters, cause.text, cause.remedy)
-    if tape.observer:
-        tape.observer.after(tape, site, result)
-    return result
+    assert tape.in_lockstep is not None
+    return tape.in_lockstep(tape, Site(name, parameters, has_derived), func, args, kwargs, tensors)
 
 
 @cache
 def is_in_place(name: str) -> bool:
     return name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
-
-
-def _preview(func: Callable[..., Any], name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    args, kwargs = tree_map_only(Tensor, plain, (args, kwargs))
-    return (
-        func(args[0].clone() if is_in_place(name) or name.startswith("__i") else args[0], *args[1:], **kwargs)
-        if args
-        else func(**kwargs)
-    )
 
 
 def _tensors_in(values: Sequence[Any]) -> list[Tensor]:

@@ -1,16 +1,14 @@
 """What one forward and backward pass leaves behind, and the handle through which rules write to it."""
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
 from hushgrad._grads.causes import DIFFERENTIATED, Cause, Remedy, Unsupported
-from hushgrad._grads.recording.axis import BatchAxis
 from hushgrad._grads.records.combining import Form, sum_densely, wants_dense
 from hushgrad._grads.records.held import HeldSums
 from hushgrad._grads.records.kinds import Dense, Outer, Record, Rows, copied
@@ -18,30 +16,11 @@ from hushgrad._torch_private import has_saved_tensor_hooks, is_tracing, version,
 
 
 class Site(NamedTuple):
-    """A place where parameters meet other tensors. It is the same at any batch size and length."""
+    """A place where parameters meet other tensors."""
 
     operation: str
     parameters: tuple[str, ...]
-    operands: tuple[Hashable, ...]
     has_derived: bool  # whether an operand is computed from parameters
-
-
-# None marks a site whose output is the same for the whole batch, such as position embeddings.
-Axes: TypeAlias = Mapping[Site, BatchAxis | None]
-
-
-class Observer(Protocol):
-    """Looks at each site of a pass whose data is followed."""
-
-    def before(self, tape: "Tape", site: Site, preview: Callable[[], Any]) -> None:
-        """It may give the tape an axis for the site. `preview` computes the output without recording it."""
-
-    def after(self, tape: "Tape", site: Site, output: Any) -> None: ...
-
-    def recording(
-        self, tape: "Tape", site: Site | None, gradient: Tensor | None
-    ) -> AbstractContextManager[None]:
-        """A block in which records are made, from the gradient of a site's output or from other records."""
 
 
 @dataclass(eq=False)
@@ -50,13 +29,9 @@ class Tape:
 
     batch: int
     form: Form
-    axes: dict[Site, BatchAxis | None]
-    observer: Observer | None = None
     narrow: bool = False  # whether dense records of bf16 products stay in bf16
     sources: dict[str, "Source"] = field(default_factory=dict)
     parameters: Mapping[str, nn.Parameter] = field(default_factory=dict)  # the model's, frozen ones too
-    tracked: set[int] = field(default_factory=set)  # the ids of the tensors whose gradients come to `sources`
-    sites: set[Site] = field(default_factory=set)
     derived: list[Callable[[], Tensor | None]] = field(default_factory=list)
     in_backward: bool = False
     failure: Cause | None = None  # why the records must not be used
@@ -70,7 +45,7 @@ class Tape:
 
     def blank(self) -> "Tape":
         """Another with the same settings."""
-        return Tape(self.batch, self.form, self.axes, narrow=self.narrow)
+        return Tape(self.batch, self.form, narrow=self.narrow)
 
     def clear(self) -> None:
         """Free the records now. A tape and its sources refer to each other, and would wait for the collector."""
@@ -167,32 +142,22 @@ Recorder: TypeAlias = Callable[..., Iterable[Record | None] | None]
 
 
 class Use(NamedTuple):
-    """One call of an operation on a batch, as its rule sees it."""
+    """One call of an operation, as its rule sees it. The examples come first in its output, each with all its rows."""
 
     tape: Tape
     site: Site
-    axis: BatchAxis
 
     @property
     def batch(self) -> int:
         return self.tape.batch
 
-    def split(self, tensor: Tensor, dim: int | None = None) -> Tensor:
-        """[..., size, ...] → [batch, ..., size / batch, ...], for a tensor laid out like the output."""
-        return self.axis.split(tensor, self.batch, dim)
-
     def tokens(self, tensor: Tensor, features: int = 1) -> Tensor:
         """→ [batch, tokens, width], where the last `features` dimensions make up the width."""
-        shape, (dim, outer), batch = tensor.shape, (self.axis.dim, self.axis.outer), self.tape.batch
-        cut = len(shape) - features
-        if dim >= cut:
+        shape, batch = tensor.shape, self.tape.batch
+        if (cut := len(shape) - features) < 1:
             raise Unsupported(f"is applied across the examples by {self.site.operation}")
-        if dim == 0 and shape[0] == batch and (cut, features) == (2, 1):
+        if shape[0] == batch and (cut, features) == (2, 1):
             return tensor
-        if dim == 0 and outer == 1:
-            self.axis.factors(shape[0], batch)  # each example's rows already lie together, if they divide
-        else:
-            tensor = self.split(tensor)
         return tensor.reshape(batch, math.prod(shape[:cut]) // batch, math.prod(shape[cut:]))
 
     def tap(
@@ -250,12 +215,6 @@ class Tap:
             self.receive(gradient, [tensor for tensor, _ in saved])
 
     def receive(self, gradient: Tensor, saved: Sequence[Tensor]) -> None:
-        if (observer := self._tape.observer) is None:
-            return self._make_records(gradient, saved)
-        with observer.recording(self._tape, self._site, gradient):
-            return self._make_records(gradient, saved)
-
-    def _make_records(self, gradient: Tensor, saved: Sequence[Tensor]) -> None:
         try:
             if not self._tape.in_backward:
                 raise Unsupported(*DIFFERENTIATED)

@@ -3,7 +3,7 @@
 import importlib
 import pkgutil
 
-from hushgrad._grads.rules.registry import COMPOSITES, RULES, SPREADING
+from hushgrad._grads.rules.registry import COMPOSITES, RULES
 
 for _family in pkgutil.iter_modules(__path__):
     importlib.import_module(f"{__name__}.{_family.name}")

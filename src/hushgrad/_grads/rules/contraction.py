@@ -47,7 +47,7 @@ def _tap(use: Use, equation: str, operands: Sequence[Tensor], output: Tensor) ->
     tracked = [position for position, operand in enumerate(operands) if is_tracked(operand)]
     # An operand is needed for the gradients of the others only.
     needed = [position for position in range(len(operands)) if tracked != [position]]
-    examples = result[use.axis.dim]
+    examples = result[0]
 
     def record(position: int, shape: torch.Size, gradient: Tensor, *saved: Tensor) -> Record:
         factors = [(result, gradient)]
@@ -84,8 +84,8 @@ def _spell_out(equation: str, ranks: Sequence[int]) -> tuple[list[str], str, str
 
 def _by_example(use: Use, term: str, tensor: Tensor, examples: str, spare: str) -> tuple[str, Tensor]:
     """Give the examples a leading dimension of their own, named `spare`, and drop dimensions of size 1."""
-    if examples in term and tensor.shape[term.index(examples)] != 1:
-        tensor = use.split(tensor, term.index(examples))
+    if examples in term and tensor.shape[dim := term.index(examples)] != 1:
+        tensor = tensor.unflatten(dim, (use.batch, -1)).movedim(dim, 0)
     else:
         tensor = tensor.expand(use.batch, *tensor.shape)
     kept = [dim for dim in range(len(term)) if tensor.shape[dim + 1] != 1]

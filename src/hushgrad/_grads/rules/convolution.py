@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hushgrad._grads.causes import Unsupported
 from hushgrad._grads.recording.tape import Use, autocast_input, is_tracked, plain
 from hushgrad._grads.records.combining import wants_dense
 from hushgrad._grads.records.kinds import Dense, Patches, Record
@@ -55,8 +54,6 @@ def _convolve_transposed(
 def _tap(
     use: Use, output: Tensor, x: Tensor, weight: Tensor, bias: Any, options: Options, transposed: bool
 ) -> Tensor:
-    if use.axis.dim != 0 or x.dim() != weight.dim():
-        raise Unsupported("is convolved across the examples")
     kernel, has_bias = weight.shape, is_tracked(bias)
 
     def record(gradient: Tensor, x: Tensor | None = None) -> Iterator[Record | None]:
@@ -65,7 +62,11 @@ def _tap(
         else:  # a transposed convolution is the adjoint of one, so its input and its gradient change places
             yield _weight_record(use, *((x, gradient) if transposed else (gradient, x)), kernel, options)
         yield (
-            Dense(use.split(gradient).flatten(3).sum((1, 3), dtype=wide_dtype(gradient.dtype)))
+            Dense(
+                gradient.unflatten(0, (use.batch, -1))
+                .flatten(3)
+                .sum((1, 3), dtype=wide_dtype(gradient.dtype))
+            )
             if has_bias
             else None
         )
@@ -88,7 +89,10 @@ def _weight_record(use: Use, coarse: Tensor, fine: Tensor, kernel: torch.Size, o
     else:
         sides = [(side, side) for side in _each(0 if isinstance(padding, str) else padding, dims)]
     geometry = Geometry(tuple(kernel[2:]), strides, dilations, tuple(sides), tuple(coarse.shape[2:]))
-    record = Patches(use.split(coarse).transpose(1, 2).flatten(2).mT, Windows(use.split(fine), geometry))
+    record = Patches(
+        coarse.unflatten(0, (use.batch, -1)).transpose(1, 2).flatten(2).mT,
+        Windows(fine.unflatten(0, (use.batch, -1)), geometry),
+    )
     if groups == 1 and not wants_dense(record.left.shape[1], kernel[0], kernel[1:].numel(), use.tape.form):
         return record
     return record.multiplied_out(groups, use.tape.narrow)

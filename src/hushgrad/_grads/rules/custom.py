@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.overrides import handle_torch_function
 
 from hushgrad._errors import HushgradError
-from hushgrad._grads.causes import Unsupported
 from hushgrad._grads.recording.tape import Use, is_tracked, plain
 from hushgrad._grads.records.kinds import Dense
 from hushgrad._grads.rules.linear import summed_over_tokens
@@ -93,8 +92,6 @@ def _apply(
     *args: Any,
     **kwargs: Any,
 ) -> Tensor:
-    if use.axis.dim != 0:
-        raise Unsupported(f"goes through {use.site.operation}, whose rule needs the batch along dimension 0")
     slots = [position for position, value in enumerate(args) if isinstance(value, Tensor)]
     others = [None if isinstance(value, Tensor) else value for value in args]
     tracked = [position for position in slots if is_tracked(args[position])]

@@ -59,8 +59,8 @@ def _embedding_bag(
 ) -> Tensor:
     if scale_grad_by_freq:
         raise Unsupported(_BY_FREQUENCY, Remedy.NO_FREQUENCY)
-    if use.axis.dim != 0 or input.is_nested:
-        raise Unsupported("goes through embedding_bag with bags that do not run over the examples")
+    if input.is_nested:
+        raise Unsupported("goes through embedding_bag with a nested tensor")
     table, height = plain(weight), len(weight)
     options = mode, sparse, per_sample_weights, include_last_offset, padding_idx
     output = F.embedding_bag(input, table, offsets, max_norm, norm_type, False, *options)
@@ -82,9 +82,9 @@ def _embedding_bag(
         shares = shares[:, None]
 
     def record(gradient: Tensor, ids: Tensor, bags: Tensor, shares: Tensor) -> list[Rows]:
-        _, batch, inner = use.axis.factors(gradient.shape[0], use.batch)
+        batch, each = use.batch, gradient.shape[0] // use.batch
         vectors = widen(gradient).index_select(0, bags).mul_(shares)
-        return [Rows(bags // inner % batch, ids, vectors, height, batch, even=offsets is None)]
+        return [Rows(bags // each, ids, vectors, height, batch, even=offsets is None)]
 
     return use.tap(output, [ids, bags, shares], [weight], record)
 

@@ -43,8 +43,6 @@ def _tap_channels(
     use: Use, output: Tensor, input: Tensor, weight: Affine, bias: Affine, both: ByChannel
 ) -> Tensor:
     """The parameters span dimension 1."""
-    if use.axis.dim != 0:
-        raise Unsupported(f"is applied across the examples by {use.site.operation}")
 
     def record(gradient: Tensor, x: Tensor | None = None) -> list[Dense | None]:
         gradient = gradient.reshape(*gradient.shape[:2], -1)

@@ -15,8 +15,6 @@ RULES: dict[Operation, Operation] = {}
 # A composite is rewritten in terms of other operations, which are intercepted in their turn.
 # It may return NotImplemented.
 COMPOSITES: dict[Operation, Operation] = {}
-# These can make a batch axis out of a parameter and a number, as `token.expand(batch, -1)` does.
-SPREADING: set[Operation] = set()
 
 
 def rule(*operations: Operation) -> Callable[[_Function], _Function]:

@@ -13,7 +13,7 @@ from hushgrad._errors import HushgradError
 from hushgrad._grads.lockstep.level import Lockstep, in_level, in_user_code
 from hushgrad._grads.lockstep.ragged import flattened, is_per_example, joined_offsets
 from hushgrad._grads.lockstep.shims.patches import patch
-from hushgrad._grads.lockstep.tracking import EXAMPLES_FIRST, stacked
+from hushgrad._grads.lockstep.tracking import stacked
 from hushgrad._grads.recording.intercept import Tracked
 from hushgrad._grads.recording.lookups import fault_in_bags, fault_in_ids
 from hushgrad._grads.recording.tape import Site, Use, is_tracked, source_of
@@ -41,7 +41,7 @@ def _linear(
                 with lockstep:
                     if not source:
                         return lockstep.apart(original(lockstep.stacked(input), weight, bias))
-                    use = Use(source.tape, Site("linear", source.parameters, (), False), EXAMPLES_FIRST)
+                    use = Use(source.tape, Site("linear", source.parameters, False))
                     return lockstep.apart(_LINEAR_RULE(use, lockstep.stacked(input), weight, bias))
     return original(input, weight, bias)
 
@@ -262,8 +262,15 @@ def _loss(
         options.get("reduction", "mean"),
         options.get("ignore_index", -100),
     )
+    if lockstep.counts_terms and reduction == "mean" and not target.is_floating_point():
+        lockstep.has_counted, total = (
+            True,
+            _loss(lockstep, original, input, target, **options | {"reduction": "sum"}),
+        )
+        return total / (target != ignored).sum().clamp(min=1)
     is_usual = (
-        is_batched(input)
+        in_level()
+        and is_batched(input)
         and input.dim() > 1
         and (options.get("size_average"), options.get("reduce")) == (None, None)
     )
@@ -290,7 +297,7 @@ def _loss(
 
 
 for _name in ("cross_entropy", "nll_loss"):
-    patch(F, _name, in_level)(_loss)
+    patch(F, _name, in_user_code)(_loss)
 
 
 def _unrolled(steps: Callable[..., Any], lockstep: Lockstep, original: Any, *args: Any) -> Any:
