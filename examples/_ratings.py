@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from hushgrad._files import InputError, folded, read_rows
+from hushgrad._cli.files import InputError, folded, read_rows
 
 NAMES = {
     "user": ("user", "userid", "user_id", "user id"),

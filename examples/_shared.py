@@ -6,7 +6,7 @@ import sys
 from typing import NamedTuple
 
 import hushgrad
-from hushgrad._files import InputError, read_examples
+from hushgrad._cli.files import InputError, read_examples
 
 
 class Row(NamedTuple):

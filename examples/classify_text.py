@@ -22,7 +22,7 @@ from tqdm.auto import trange
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import hushgrad
-from hushgrad._files import InputError, label_of
+from hushgrad._cli.files import InputError, label_of
 
 
 def parse_arguments(argv):

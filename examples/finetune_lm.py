@@ -25,8 +25,8 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hushgrad
-from hushgrad._files import InputError, read_examples
-from hushgrad._finetune import IGNORE, render
+from hushgrad._cli.files import InputError, read_examples
+from hushgrad._cli.finetune import IGNORE, render
 
 
 def parse_arguments(argv):
@@ -104,10 +104,10 @@ def build_model(args):
     return get_peft_model(model, config)
 
 
-def distribute(model, layout, device):
+def distribute(model, strategy, device):
     if not dist.is_initialized():
         return model.to(device)
-    if layout != "fsdp":
+    if strategy != "fsdp":
         return nn.parallel.DistributedDataParallel(model.to(device))
     mesh = init_device_mesh(device.type, (dist.get_world_size(),))
     for block in next((module for module in model.modules() if isinstance(module, nn.ModuleList)), []):

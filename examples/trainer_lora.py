@@ -16,7 +16,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, TrainingArguments
 
 import hushgrad.hf
-from hushgrad._files import InputError, label_of
+from hushgrad._cli.files import InputError, label_of
 
 
 def parse_arguments(argv):

@@ -38,7 +38,7 @@ def _seed():
 @pytest.fixture
 def without_inductor(monkeypatch):
     """Graphs are traced as ever, and then run as they are."""
-    monkeypatch.setattr("hushgrad._grads.compiled.capture.inductor", lambda graph, *_: graph)
+    monkeypatch.setattr("hushgrad._per_example.compiled.capture.inductor", lambda graph, *_: graph)
 
 
 @pytest.fixture(params=["interpreter", pytest.param("cuda", marks=pytest.mark.cuda)])

@@ -8,9 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from hushgrad import _plots, accounting
+from hushgrad import accounting
 from hushgrad._cli import main
-from hushgrad._extras import require
+from hushgrad._core import plots
+from hushgrad._core.extras import require
 
 PLAN = "--dataset-size 10000 --batch-size 100 --delta 1e-5"
 SPEND = f"epsilon {PLAN} --noise-multiplier 1 --steps 1000"
@@ -63,13 +64,13 @@ def test_a_large_delta_warns_apart_from_the_answer(hushgrad):
 
 
 def test_the_plot_runs_from_nothing_to_the_answer(hushgrad, monkeypatch):
-    drawn, plot = {}, _plots.plot_over_steps
+    drawn, plot = {}, plots.plot_over_steps
 
     def spy(path, curves, title):
         drawn.update(curves)
         plot(path, curves, title=title)
 
-    monkeypatch.setattr(_plots, "plot_over_steps", spy)
+    monkeypatch.setattr(plots, "plot_over_steps", spy)
     out = hushgrad(f"epsilon {PLAN} --noise-multiplier 3 --steps 6 --json --plot spent.png")[1]
     [(steps, values)] = drawn.values()
     assert steps == list(range(7)) and values == sorted(values)

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import hushgrad
-from hushgrad._grads.rules import RULES
+from hushgrad._per_example.rules import RULES
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

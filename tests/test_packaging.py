@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from hatchling.builders.wheel import WheelBuilder
 
-from hushgrad import _extras
+from hushgrad._core import extras
 
 ROOT = Path(__file__).parents[1]
 PROGRAM = """
@@ -116,8 +116,8 @@ def test_importing_the_package_imports_nothing_heavy(found):
 
 
 def test_a_missing_extra_names_the_packages_that_it_declares(found):
-    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
-    for extra, packages in _extras.PACKAGES.items():
-        assert list(packages) == [requirement.partition(";")[0] for requirement in extras[extra]]
+    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    for extra, packages in extras.PACKAGES.items():
+        assert list(packages) == [requirement.partition(";")[0] for requirement in declared[extra]]
     for hint, extra in zip(found["hints"], ("hf", "plot"), strict=True):
-        assert hint.endswith("pip install " + " ".join(f'"{package}"' for package in extras[extra]))
+        assert hint.endswith("pip install " + " ".join(f'"{package}"' for package in declared[extra]))

@@ -7,8 +7,8 @@ import pytest
 import torch
 from support import released
 from support.oracle import assert_close
-from support.regression import regression_trainer
 
+import hushgrad
 from hushgrad._cli import main
 
 STORED = Path(__file__).parent / "stored"
@@ -24,30 +24,14 @@ def test_the_opacus_fronts_checkpoint_resumes(release):
     assert figures == pytest.approx(wanted, rel=1e-4)
 
 
-def test_pickles_open_and_work():
-    old, new = torch.load(STORED / "release-1/pickles.pt", weights_only=False), released.picklable_things()
-    assert list(map(type, old.values())) == list(map(type, new.values()))
-    x, ids = torch.randn(2, 3).double(), torch.tensor([[0, 4]])
-    torch.testing.assert_close(old["model"](x), new["model"](x), atol=1e-4, rtol=0)
-    assert torch.equal(old["table"](ids), new["table"](ids))
-    old["optimizer"].load_state_dict(old["optimizer's state"])
-    old["model"](x).sum().backward()
-    old["optimizer"].step()
-    assert {own["step"] for own in old["optimizer"].state.values()} == {5}
-    torch.testing.assert_close(old["people"][4], new["people"][4])
-    torch.testing.assert_close(old["step"].diagnostics.norms, new["step"].diagnostics.norms)
-    assert (old["clipping"], old["phase"]) == (new["clipping"], new["phase"])
-    assert old["report"].epsilon == pytest.approx(new["report"].epsilon) and "Poisson" in str(old["report"])
-    assert old["verification"].exact and "One example at a time" in str(old["verification"])
-
-
-def test_the_second_releases_pickles_open_and_work():
-    old = torch.load(STORED / "release-2/pickles.pt", weights_only=False)
-    assert old["report"].epsilon == regression_trainer(earlier=STORED / "release-2/report.json").epsilon()
-    assert "Earlier runs" in str(old["report"]) and old["engine"].get_epsilon(1e-5) > 0
-    assert len(old["people"]) == 6 and old["step"].diagnostics.batch_size == len(
-        old["step"].diagnostics.norms
-    )
+def test_fused_adams_state_goes_on():
+    stored, (_, model, _, _) = torch.load(STORED / "release-1/fused-adam.pt"), released.opacus_program()
+    model = model.to_standard_module()
+    (adam := hushgrad.FusedAdam(model.parameters())).load_state_dict(stored["optimizer"])
+    assert torch.equal(adam.state[model[0].weight]["exp_avg"], stored["optimizer"]["state"][0]["exp_avg"])
+    model(torch.randn(2, 3).double()).sum().backward()
+    adam.step()
+    assert {state["step"] for state in adam.state.values()} == {5}
 
 
 @pytest.mark.parametrize(

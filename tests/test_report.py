@@ -15,11 +15,12 @@ from scipy import stats
 from support.recommender import Recommender, private_trainer
 
 import hushgrad
-from hushgrad import _plots, accounting
+from hushgrad import accounting
 from hushgrad._cli import main
-from hushgrad._mechanisms.ledger import Ledger
-from hushgrad._mechanisms.plan import Plan
-from hushgrad._report import Report
+from hushgrad._core import plots
+from hushgrad._privacy.mechanisms.ledger import Ledger
+from hushgrad._privacy.mechanisms.plan import Plan
+from hushgrad._storage.report import Report
 from hushgrad._training.hashing import hash_of_state
 from hushgrad.accounting import Phase
 
@@ -43,13 +44,13 @@ def table(report):
 
 @pytest.fixture
 def drawn(monkeypatch):
-    seen, plot = {}, _plots.plot_over_steps
+    seen, plot = {}, plots.plot_over_steps
 
     def spy(path, curves, title):
         seen.update(curves)
         plot(path, curves, title=title)
 
-    monkeypatch.setattr(_plots, "plot_over_steps", spy)
+    monkeypatch.setattr(plots, "plot_over_steps", spy)
     return seen
 
 
@@ -248,7 +249,7 @@ def test_the_hash_is_that_of_the_weights_and_the_date_is_todays(tmp_path):
     before = datetime.datetime.now(datetime.UTC).date()
     trainer.step()
     trainer.save(tmp_path)
-    weights = b"".join(own.numpy().tobytes() for own in trainer._step.layout.module.state_dict().values())
+    weights = b"".join(own.numpy().tobytes() for own in trainer._step.strategy.module.state_dict().values())
     for report in (trainer.report(), Report.load(tmp_path)):
         assert table(report)["SHA-256 of the weights"] == f"`{hashlib.sha256(weights).hexdigest()}`"
         assert 0 <= (datetime.date.fromisoformat(table(report)["Date"]) - before).days <= 1

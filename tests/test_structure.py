@@ -2,12 +2,14 @@
 
 import ast
 import dataclasses
+import graphlib
 import importlib
 import inspect
 import pkgutil
 import re
 import subprocess
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -15,26 +17,23 @@ import pytest
 import hushgrad
 
 SOURCE = Path(hushgrad.__file__).parent
-# Each may import from earlier lines only. Names on one line are one part, or do not touch.
+# Each may import from earlier lines only.
 LAYERS = [
-    "_version _errors _rounding _shards _state_keys _moved _notes",
-    "_torch_names",
-    "_torch_private _torch_compiler _torch_vmap",
-    "_precision _trees _accounting",
-    "_extras _devices _randomness _batch_norm _adapters losses accounting",
-    "_kernels _files",
-    "_optim _plots _clipping _grads _mechanisms",
-    "_layout",
-    "_data _tables _checkpoint",
-    "_pipeline _report",
+    "_core",
+    "_torch",
+    "_kernels losses",
+    "_optim _per_example _privacy",
+    "_distributed accounting",
+    "_data _storage",
+    "_embeddings",
     "_training",
-    "_verify _audit _scores _finetune opacus hf",
-    "_cli trl",
+    "_tools hf",
+    "_cli opacus trl",
     "__init__ __main__",
 ]
 LEVELS = {name: level for level, line in enumerate(LAYERS) for name in line.split()}
-STRANGERS = {"_tables": "_clipping", "_layout": "_clipping", "_pipeline": "_clipping", "_data": "_clipping"}
-FRONTS = ["opacus", "hf", "trl", "_finetune", "_verify", "_audit", "_scores", "_cli"]
+# These join hushgrad to another library, or to the command line.
+INTEGRATIONS = ["opacus", "hf", "trl", "_cli", "_tools"]
 TREES = {file.relative_to(SOURCE): ast.parse(file.read_text("utf-8")) for file in SOURCE.rglob("*.py")}
 
 
@@ -49,22 +48,40 @@ def nodes(kind, parts=LEVELS):
 
 
 def imports(parts=LEVELS):
-    """Each file with the dotted path, below `hushgrad`, of each name that it imports from another part."""
-    for file, node in nodes(ast.Import | ast.ImportFrom, parts):
-        assert not getattr(node, "level", 0), "a relative import"
-        for alias in node.names:
-            package, *path = [*filter(None, getattr(node, "module", "").split(".")), *alias.name.split(".")]
-            if package == "hushgrad" and path[:1] != [part_of(file)]:
-                yield file, path or ["__init__"]
+    """Each file with the path, below `hushgrad`, of each module that it imports from."""
+    for file, node in nodes(ast.ImportFrom, parts):
+        assert not node.level, "a relative import"
+        package, *path = node.module.split(".")
+        for alias in node.names if package == "hushgrad" else ():
+            inner = SOURCE.joinpath(*path, alias.name)
+            is_module = inner.is_dir() or inner.with_suffix(".py").exists()
+            yield (
+                file,
+                [*path, alias.name] if is_module else [*path, "__init__"] if inner.parent.is_dir() else path,
+            )
 
 
 def test_imports_run_one_way():
     wrong = [
         f"{file} imports {other}"
         for file, (other, *_) in imports()
-        if LEVELS[other] >= LEVELS[part_of(file)] or STRANGERS.get(part_of(file)) == other
+        if other != part_of(file) and LEVELS[other] >= LEVELS[part_of(file)]
     ]
     assert wrong == []
+
+
+def test_no_folder_has_a_circle_of_imports():
+    graphs = defaultdict(graphlib.TopologicalSorter)
+    for file, path in imports():
+        importer = file.with_suffix("").parts
+        depth = next(
+            (depth for depth, pair in enumerate(zip(importer, path, strict=False)) if pair[0] != pair[1]), 0
+        )
+        if depth:
+            graphs[importer[:depth]].add(importer[depth], path[depth])
+    for graph in graphs.values():
+        graph.prepare()  # which raises, and names the circle
+    assert ("_per_example", "lockstep") in graphs and ("_kernels",) in graphs
 
 
 def is_private(name):
@@ -79,19 +96,14 @@ def private_members(parts):
     return set(filter(is_private, names))
 
 
-@pytest.mark.parametrize("front", FRONTS)
-def test_a_front_uses_only_the_faces_of_other_parts(front):
-    """A package's face is what its `__init__` imports."""
-    reached = [
-        f"{file} imports {'.'.join(path)}"
-        for file, path in imports([front])
-        if any(map(is_private, path[1:])) or (len(path) > 2 and not SOURCE.joinpath(*path[:-1]).is_dir())
-    ]
-    foreign = private_members(LEVELS.keys() - {front}) - private_members([front])
-    reached += [
-        f"{file} reads {node.attr}" for file, node in nodes(ast.Attribute, [front]) if node.attr in foreign
-    ]
-    assert reached == []
+@pytest.mark.parametrize("integration", INTEGRATIONS)
+def test_an_integration_reads_no_private_member_of_another_part(integration):
+    foreign = private_members(LEVELS.keys() - {integration}) - private_members([integration])
+    assert [
+        f"{file} reads {node.attr}"
+        for file, node in nodes(ast.Attribute, [integration])
+        if node.attr in foreign
+    ] == []
 
 
 def test_every_class_has_a_docstring():
@@ -106,7 +118,7 @@ trainer = regression_trainer()
 trainer.fit(progress=False)
 trainer.save({str(tmp_path)!r})
 assert hushgrad.verify(regression_model(), squared_error, regression_data(5))
-print([name for name in sys.modules if name.startswith(("hushgrad._tables", "hushgrad._pipeline"))])
+print([name for name in sys.modules if name.startswith("hushgrad._embeddings.")])
 """
     command = [sys.executable, "-c", program]
     assert subprocess.check_output(command, cwd=Path(__file__).parent, text=True, timeout=300) == "[]\n"
@@ -121,9 +133,13 @@ def outline(thing):
 
 # Users get these from calls, and never import them.
 RESULTS = [
-    *("hushgrad._report:Report", "hushgrad._audit.run:Audit", "hushgrad._scores:PrivateMean"),
+    *(
+        "hushgrad._storage.report:Report",
+        "hushgrad._tools.audit.run:Audit",
+        "hushgrad._tools.private_mean:PrivateMean",
+    ),
     *("hushgrad._training.results:StepResult", "hushgrad._training.results:Diagnostics"),
-    *("hushgrad._verify.result:Verification", "hushgrad._verify.result:ParameterCheck"),
+    *("hushgrad._tools.verify.result:Verification", "hushgrad._tools.verify.result:ParameterCheck"),
 ]
 
 

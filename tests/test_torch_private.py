@@ -16,8 +16,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import hushgrad
-from hushgrad import _torch_names as names
-from hushgrad import _torch_private as private
+from hushgrad._torch import names, private
 
 
 def test_every_private_name_is_listed():
@@ -33,7 +32,7 @@ def test_every_private_name_is_listed():
     # Our own, one that may be absent, and those of the FSDP2 of versions that can no longer change.
     listed |= {"_hook", "_module", "_timeout", "_get_fsdp_state", "_state_ctx", "_fsdp_param_group"}
     listed |= {"_training_state", "_root_post_backward_final_callback"}
-    for file in ("_torch_private.py", "_torch_compiler.py"):
+    for file in ("private.py", "compiler.py"):
         tree = ast.parse(Path(private.__file__).with_name(file).read_text("utf-8"))
         used = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
         assert {name for name in used if name[0] == "_" and name[1] != "_"} <= listed

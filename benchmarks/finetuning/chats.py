@@ -17,8 +17,8 @@ from pathlib import Path
 
 import torch
 
-from hushgrad._files import read_examples
-from hushgrad._finetune import Encoder, losses, models, processes
+from hushgrad._cli.files import read_examples
+from hushgrad._cli.finetune import Encoder, losses, models, processes
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PEOPLE, CHATS_EACH, COPIES, UNPLANTED, HELD_OUT, ANSWERED = 1000, 2, 16, 99, 64, 32

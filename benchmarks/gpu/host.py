@@ -27,10 +27,10 @@ import torch
 from modes import MODES, ordinary, private
 from workloads import TRANSFORMERS, build
 
-from hushgrad._grads.records import combining
 from hushgrad._kernels import cpu, cuda
 from hushgrad._kernels.cuda import tensor_cores
-from hushgrad._torch_private import TorchDispatchMode, without_dispatch_modes
+from hushgrad._per_example.factors import combining
+from hushgrad._torch.private import TorchDispatchMode, without_dispatch_modes
 
 # At a width of 32, this many elements part the records of vectors from those of matrices.
 VECTORS = 1024

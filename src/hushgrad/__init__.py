@@ -3,47 +3,51 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from hushgrad import _moved as _moved
-from hushgrad._errors import BudgetExhaustedError, FallbackWarning, HushgradError
-from hushgrad._version import __version__
+from hushgrad._core.errors import BudgetExhaustedError, FallbackWarning, HushgradError
+from hushgrad._core.version import __version__
 
 if TYPE_CHECKING:
     from hushgrad import accounting, losses
     from hushgrad import hf as hf
     from hushgrad import opacus as opacus
     from hushgrad import trl as trl
-    from hushgrad._audit import audit
-    from hushgrad._batch_norm import replace_batch_norm
-    from hushgrad._clipping import AdaptiveClipping, AutomaticClipping, FixedClipping, PerLayerClipping
     from hushgrad._data import PerPerson
-    from hushgrad._grads.rules.custom import register_rule
-    from hushgrad._mechanisms import CorrelatedNoise, PrivateLoss
+    from hushgrad._embeddings.pipeline import SemiSync, SemiSyncPipeline
+    from hushgrad._embeddings.tables.sharded import ShardedEmbeddingBag
     from hushgrad._optim import FusedAdam
-    from hushgrad._pipeline import SemiSync, SemiSyncPipeline
-    from hushgrad._scores import private_mean
-    from hushgrad._tables.sharded import ShardedEmbeddingBag
+    from hushgrad._per_example.rules.custom import register_rule
+    from hushgrad._privacy.clipping import (
+        AdaptiveClipping,
+        AutomaticClipping,
+        FixedClipping,
+        PerLayerClipping,
+    )
+    from hushgrad._privacy.mechanisms import CorrelatedNoise, PrivateLoss
+    from hushgrad._tools.audit import audit
+    from hushgrad._tools.batch_norm import replace_batch_norm
+    from hushgrad._tools.private_mean import private_mean
+    from hushgrad._tools.verify import verify
     from hushgrad._training import PrivateTrainer
-    from hushgrad._verify import verify
 
 # Names load on first use, so that the command line answers without importing torch.
 _HOMES = {
-    "AdaptiveClipping": "_clipping",
-    "AutomaticClipping": "_clipping",
-    "CorrelatedNoise": "_mechanisms",
-    "FixedClipping": "_clipping",
+    "AdaptiveClipping": "_privacy.clipping",
+    "AutomaticClipping": "_privacy.clipping",
+    "CorrelatedNoise": "_privacy.mechanisms",
+    "FixedClipping": "_privacy.clipping",
     "FusedAdam": "_optim",
-    "PerLayerClipping": "_clipping",
+    "PerLayerClipping": "_privacy.clipping",
     "PerPerson": "_data",
-    "PrivateLoss": "_mechanisms",
+    "PrivateLoss": "_privacy.mechanisms",
     "PrivateTrainer": "_training",
-    "SemiSync": "_pipeline",
-    "SemiSyncPipeline": "_pipeline",
-    "ShardedEmbeddingBag": "_tables.sharded",
-    "audit": "_audit",
-    "private_mean": "_scores",
-    "register_rule": "_grads.rules.custom",
-    "replace_batch_norm": "_batch_norm",
-    "verify": "_verify",
+    "SemiSync": "_embeddings.pipeline",
+    "SemiSyncPipeline": "_embeddings.pipeline",
+    "ShardedEmbeddingBag": "_embeddings.tables.sharded",
+    "audit": "_tools.audit",
+    "private_mean": "_tools.private_mean",
+    "register_rule": "_per_example.rules.custom",
+    "replace_batch_norm": "_tools.batch_norm",
+    "verify": "_tools.verify",
 }
 _MODULES = ("accounting", "hf", "losses", "opacus", "trl")
 

@@ -5,8 +5,8 @@ or by replacing one with a blank. The settings must not have been chosen from th
 They do not hold for shuffled batches of a fixed size.
 """
 
-from hushgrad import _accounting
-from hushgrad._accounting import Phase
+from hushgrad._privacy import accounting as _accounting
+from hushgrad._privacy.accounting import Phase
 
 __all__ = ["Phase", "calibrate", "epsilon"]
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hushgrad._errors import SettingError, check_number
+from hushgrad._core.errors import SettingError, check_number
 
 __all__ = ["causal_lm", "token_classification"]
 

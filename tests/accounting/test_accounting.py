@@ -10,9 +10,9 @@ import pytest
 from scipy import optimize, stats
 
 from hushgrad import HushgradError
-from hushgrad._accounting import steps_for
-from hushgrad._accounting.bounds import bound
-from hushgrad._accounting.history import condense, tally
+from hushgrad._privacy.accounting import steps_for
+from hushgrad._privacy.accounting.bounds import bound
+from hushgrad._privacy.accounting.history import condense, tally
 from hushgrad.accounting import Phase, calibrate, epsilon
 
 

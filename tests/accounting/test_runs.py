@@ -7,8 +7,8 @@ import pytest
 from dp_accounting import GaussianDpEvent, PoissonSampledDpEvent, SelfComposedDpEvent
 from dp_accounting.rdp import RdpAccountant
 
-from hushgrad._accounting import Phase, Spending, bound, renyi_bound, total_bound, total_hit_rate
-from hushgrad._accounting.bounds import ORDERS
+from hushgrad._privacy.accounting import Phase, Spending, bound, renyi_bound, total_bound, total_hit_rate
+from hushgrad._privacy.accounting.bounds import ORDERS
 
 DELTA = 1e-5
 

@@ -13,12 +13,12 @@ from support.layouts import spread
 from support.ranks import run_ranks
 
 import hushgrad
-from hushgrad._audit import bounds
-from hushgrad._audit.canaries import Observer, tally
-from hushgrad._clipping import Clipping
 from hushgrad._kernels import Noise
-from hushgrad._mechanisms import Keys, correlated, poisson
-from hushgrad._mechanisms.ledger import Ledger
+from hushgrad._privacy.clipping import Clipping
+from hushgrad._privacy.mechanisms import Keys, correlated, poisson
+from hushgrad._privacy.mechanisms.ledger import Ledger
+from hushgrad._tools.audit import bounds
+from hushgrad._tools.audit.canaries import Observer, tally
 from hushgrad.accounting import Phase
 
 SMALL = {"noise_multiplier": 2.0, "sample_rate": 0.25, "steps": 8, "canaries": 4000, "seed": 0}

@@ -14,7 +14,7 @@ from torch import nn
 
 import hushgrad
 from hushgrad import HushgradError
-from hushgrad._checkpoint import manifest
+from hushgrad._storage.checkpoint import manifest
 
 STORED = Path(__file__).parents[1] / "stored"
 

@@ -14,14 +14,14 @@ import hushgrad
 from hushgrad._data import MicroBatchLoader, Reader
 from hushgrad._data.padding import rung
 from hushgrad._data.table import are_equal, kept
-from hushgrad._layout import Layout
+from hushgrad._distributed import ParallelStrategy
 
 CPU = torch.device("cpu")
 
 
 def buckets(items, collate, batch_size=8):
     return (
-        MicroBatchLoader(Reader(items, collate), Layout(nn.Linear(1, 1)), batch_size, None, 0)
+        MicroBatchLoader(Reader(items, collate), ParallelStrategy(nn.Linear(1, 1)), batch_size, None, 0)
         .all_items()
         .buckets
     )

@@ -11,7 +11,7 @@ from torch.utils.data import Subset, TensorDataset
 
 import hushgrad
 from hushgrad import _kernels
-from hushgrad._mechanisms.poisson import poisson_sample
+from hushgrad._privacy.mechanisms.poisson import poisson_sample
 
 KEY = bytes(range(32))
 

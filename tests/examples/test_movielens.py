@@ -8,7 +8,7 @@ import pytest
 from _ratings import read_ratings
 from support.ranks import environment
 
-from hushgrad._files import InputError
+from hushgrad._cli.files import InputError
 
 COLUMNS = dict.fromkeys(["user", "item", "rating"])
 SMALL = [

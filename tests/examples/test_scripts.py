@@ -22,7 +22,7 @@ from support import chats
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import hushgrad
-from hushgrad._files import InputError
+from hushgrad._cli.files import InputError
 
 WORDS = ["[PAD]", "[UNK]", "good", "bad", *"abcdefgh"]
 

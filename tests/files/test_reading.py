@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 from support.chats import turns
 
-from hushgrad._files import InputError, read_examples
+from hushgrad._cli.files import InputError, read_examples
 
 ROWS = [("Très bon, really", "1"), ('she said "no"; twice', "0"), ("NA", "1")]
 CSV = 'text,label\n"Très bon, really",1\n"she said ""no""; twice",0\nNA,1\n'

@@ -20,8 +20,8 @@ from support.command import CHAT, FORMS, QUICK, SAID, fields
 from support.paths import paths
 from support.ranks import environment
 
-from hushgrad._files import read_examples
-from hushgrad._finetune import Encoder, memory, run
+from hushgrad._cli.files import read_examples
+from hushgrad._cli.finetune import Encoder, memory, run
 
 
 def held_out(out):

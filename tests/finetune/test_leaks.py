@@ -15,7 +15,7 @@ from support import chats
 from support.command import FORMS, SAID, fields
 
 import hushgrad as library
-from hushgrad._mechanisms import Selection
+from hushgrad._privacy.mechanisms import Selection
 
 STORED = Path(__file__).parents[1] / "stored/release-2"
 QUICK = "--batch-size 50 --epochs 0.5 --precision fp32 --micro-batch-size 50"

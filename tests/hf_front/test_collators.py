@@ -8,7 +8,7 @@ from opacus_front.programs import Custom, private
 from torch.utils.data import DataLoader
 
 from hushgrad._data import MicroBatchLoader, Reader
-from hushgrad._layout import Layout
+from hushgrad._distributed import Layout
 
 LABELS = {
     "class": lambda rng, ids: rng.randrange(2),

@@ -16,7 +16,7 @@ from support.paths import paths
 
 import hushgrad
 from hushgrad import hf
-from hushgrad._grads.lockstep.recompute import Recomputation
+from hushgrad._per_example.lockstep.recompute import Recomputation
 
 TOKENIZER = tiny.tokenizer()
 PADDING = transformers.DataCollatorWithPadding(TOKENIZER)

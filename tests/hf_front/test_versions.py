@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from hushgrad import HushgradError
-from hushgrad._extras import require_version
+from hushgrad._core.extras import require_version
 
 
 @pytest.mark.parametrize(

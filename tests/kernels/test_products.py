@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from support.triton_backend import ARITHMETICS
 
 from hushgrad._kernels import Geometry, Windows
-from hushgrad._precision import round_to_tf32
+from hushgrad._torch.precision import round_to_tf32
 
 each_arithmetic = pytest.mark.parametrize("arithmetic", ARITHMETICS)
 

@@ -22,8 +22,8 @@ import hushgrad
 from hushgrad._kernels import cpu, cuda, dispatch, formulas, plain, products_for, row_noise
 from hushgrad._kernels.cuda import launching
 from hushgrad._kernels.products.self_check import SelfCheck
-from hushgrad._precision import full_precision, round_to_tf32
-from hushgrad._report import Report
+from hushgrad._storage.report import Report
+from hushgrad._torch.precision import full_precision, round_to_tf32
 
 FELL_BACK = "tuned kernels cannot be used"
 interpreted = pytest.mark.skipif(

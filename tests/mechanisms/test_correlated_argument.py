@@ -8,7 +8,7 @@ import pytest
 from dp_accounting.pld.privacy_loss_distribution import from_gaussian_mechanism
 from scipy.special import logsumexp
 
-from hushgrad._mechanisms import CorrelatedDPSGD, Keys, correlated
+from hushgrad._privacy.mechanisms import CorrelatedDPSGD, Keys, correlated
 
 
 def column_norm(groups, decay):

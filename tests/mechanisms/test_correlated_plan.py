@@ -8,7 +8,7 @@ import pytest
 from scipy import stats
 
 from hushgrad import CorrelatedNoise, HushgradError, accounting
-from hushgrad._mechanisms import CorrelatedDPSGD, Keys, correlated, make_plan
+from hushgrad._privacy.mechanisms import CorrelatedDPSGD, Keys, correlated, make_plan
 
 
 def plan_for(size, batch, steps, epsilon, *settings, sigma=None):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from hushgrad._mechanisms import Keys, Selection, label_counts, make_plan, new_secret
+from hushgrad._privacy.mechanisms import Keys, Selection, label_counts, make_plan, new_secret
 
 
 def keys(count):

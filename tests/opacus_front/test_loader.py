@@ -23,7 +23,7 @@ from torch import nn
 from torch.utils import data
 
 from hushgrad import BudgetExhaustedError, FallbackWarning, HushgradError
-from hushgrad._grads.lockstep.stack import taken_apart
+from hushgrad._torch.trees import taken_apart
 from hushgrad.opacus import PrivacyEngine
 from hushgrad.opacus.utils.batch_memory_manager import BatchMemoryManager
 

@@ -205,10 +205,9 @@ def test_ctrl_c_while_waiting_for_the_worker_does_not_reuse_a_sample():
         def collate(items):
             if (
                 trainer.steps_taken == 1
-                and interrupt
                 and threading.current_thread() is not threading.main_thread()
+                and next(interrupt, False)
             ):
-                interrupt.pop()
                 time.sleep(0.3)
                 signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
                 time.sleep(0.1)
@@ -219,12 +218,12 @@ def test_ctrl_c_while_waiting_for_the_worker_does_not_reuse_a_sample():
         while trainer.steps_taken < 4:
             with contextlib.suppress(KeyboardInterrupt):
                 trainer.step()
-        assert not interrupt
+        assert not list(interrupt)
         return plain_weights(model)
 
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
-        assert_close(run([True]), run([]), 0)
+        assert_close(run(iter([True])), run(iter([])), 0)
     finally:
         signal.signal(signal.SIGINT, previous)
 

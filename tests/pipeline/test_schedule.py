@@ -28,7 +28,7 @@ from support.recommender import (
 from torch.utils.data import default_collate
 
 import hushgrad
-from hushgrad._torch_private import collectives_issued
+from hushgrad._torch.private import collectives_issued
 
 SCHEDULES = list(itertools.product([0, 3], [False, True]))
 # (layout, start_batch, stash_gradients, optimizer, the stage that is slowed)

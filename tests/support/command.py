@@ -9,8 +9,8 @@ import transformers
 from support import chats
 
 from hushgrad._cli import main
-from hushgrad._finetune import run
-from hushgrad._mechanisms import Selection
+from hushgrad._cli.finetune import run
+from hushgrad._privacy.mechanisms import Selection
 
 RNG = random.Random(0)
 SAID = [(chats.words(RNG), chats.words(RNG), ("good", "bad")[n % 2]) for n in range(200)]

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from hushgrad._training import Step
+from hushgrad._training import ClippedSum
 
 
 class Paths(NamedTuple):
@@ -29,11 +29,11 @@ def paths(front):
 
 def pass_sizes(monkeypatch):
     """A list that gets the number of rows of each pass that is added to a sum."""
-    sizes, add = [], Step.add
+    sizes, add = [], ClippedSum.add
 
-    def counting(step, total, part):
-        sizes.append(len(part.gradients.losses))
-        add(step, total, part)
+    def counting(total, clipped, batch):
+        sizes.append(len(batch.gradients.losses))
+        add(total, clipped, batch)
 
-    monkeypatch.setattr(Step, "add", counting)
+    monkeypatch.setattr(ClippedSum, "add", counting)
     return sizes

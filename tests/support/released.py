@@ -1,9 +1,7 @@
 """Programs whose results under earlier releases are in tests/stored, which is never written again."""
 
-import warnings
-
 import torch
-from support.layouts import TinyModel, tiny_data, tiny_loss, tiny_trainer, weights_of
+from support.layouts import weights_of
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -40,27 +38,3 @@ def opacus_program():
         return weights_of(model), optimizer.max_grad_norm, engine.get_epsilon(1e-5)
 
     return engine, model, optimizer, epoch
-
-
-def people():
-    return hushgrad.PerPerson(tiny_data(), [0, 0, 0, 1, 2, 2, 3, 4, 4, 4, 4, 5], max_rows=3)
-
-
-def picklable_things():
-    _, wrapped, optimizer, epoch = opacus_program()
-    epoch()
-    trainer = tiny_trainer(TinyModel(), "adaptive", noise_multiplier=1.0)
-    torch.manual_seed(0)
-    with warnings.catch_warnings(action="ignore"):
-        return {
-            "model": wrapped,
-            "optimizer": hushgrad.FusedAdam(wrapped.parameters()),
-            "optimizer's state": optimizer.original_optimizer.state_dict(),
-            "table": hushgrad.ShardedEmbeddingBag(5, 2),
-            "people": people(),
-            "clipping": hushgrad.PerLayerClipping({"": 1.0}),
-            "phase": hushgrad.accounting.Phase(1.0, 0.1, 3),
-            "step": trainer.step(),
-            "report": trainer.report(),
-            "verification": hushgrad.verify(TinyModel(), tiny_loss, tiny_data(), method="loop"),
-        }

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from hushgrad._kernels import cpu, dispatch, products_for
-from hushgrad._precision import exact_fp32
+from hushgrad._torch.precision import exact_fp32
 
 ARITHMETICS = {"bf16": torch.bfloat16, "fp16": torch.float16, "tf32": torch.float32, "fp32": torch.float32}
 

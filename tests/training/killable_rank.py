@@ -9,7 +9,7 @@ import torch.distributed as dist
 from support.layouts import TinyModel, spread, tiny_trainer, weights_of
 from support.ranks import environment
 
-from hushgrad._checkpoint import manifest
+from hushgrad._storage.checkpoint import manifest
 
 STEPS = 120
 PHASES = ("starting", "loading", "stepping", "saving", "done")

@@ -16,8 +16,8 @@ from torch import nn
 
 import hushgrad
 from hushgrad import CorrelatedNoise, HushgradError, PrivateLoss, accounting
-from hushgrad._checkpoint import manifest
-from hushgrad._report import Report
+from hushgrad._storage.checkpoint import manifest
+from hushgrad._storage.report import Report
 from hushgrad._training import hash_of_model
 
 SIZE, DECAY = 20_000, 0.6

@@ -10,8 +10,8 @@ from support.regression import flat_weights, regression_data, regression_model, 
 
 import hushgrad
 from hushgrad import BudgetExhaustedError, HushgradError, accounting
-from hushgrad._accounting import Phase, Spending, total_bound
-from hushgrad._report import reading
+from hushgrad._privacy.accounting import Phase, Spending, total_bound
+from hushgrad._storage.report import reading
 
 STORED = Path(__file__).parents[1] / "stored"
 

@@ -14,11 +14,11 @@ from support.triton_backend import triton_backend
 from torch import nn
 
 import hushgrad
-from hushgrad._devices import Download
-from hushgrad._grads.lockstep import passes
 from hushgrad._kernels import cuda, dispatch
 from hushgrad._kernels.cuda import launching, tensor_cores
-from hushgrad._torch_private import TorchDispatchMode
+from hushgrad._per_example.lockstep import passes
+from hushgrad._torch.devices import Download
+from hushgrad._torch.private import TorchDispatchMode
 from hushgrad._training import PlainUpdate
 
 

@@ -11,7 +11,7 @@ from support.oracle import assert_close, assert_step_is_exact
 from support.ranks import results_of, run_cases, run_ranks
 from torch import nn
 
-from hushgrad._training import Step, memory
+from hushgrad._training import ClippedSum, memory
 
 
 @pytest.fixture
@@ -21,16 +21,15 @@ def sizes(monkeypatch):
 
 def limit_memory(monkeypatch, most, error=torch.OutOfMemoryError):
     """Gives the sizes of the micro-batches that ran. One of more than `most` examples raises `error`."""
-    sizes, add_all = [], Step.add_all
+    sizes, clip = [], ClippedSum.clip
 
-    def fitting(parts):
-        for part in parts:
-            if len(part.indices) > most:
-                raise error("DefaultCPUAllocator: can't allocate memory")
-            sizes.append(len(part.indices))
-            yield part
+    def fitting(total, batch):
+        if len(batch.indices) > most:
+            raise error("DefaultCPUAllocator: can't allocate memory")
+        sizes.append(len(batch.indices))
+        return clip(total, batch)
 
-    monkeypatch.setattr(Step, "add_all", lambda step, total, parts: add_all(step, total, fitting(parts)))
+    monkeypatch.setattr(ClippedSum, "clip", fitting)
     return sizes
 
 

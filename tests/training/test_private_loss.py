@@ -12,7 +12,8 @@ from support.regression import regression_data, regression_model, regression_tra
 from torch import nn
 
 import hushgrad
-from hushgrad import HushgradError, PrivateLoss, _plots, accounting
+from hushgrad import HushgradError, PrivateLoss, accounting
+from hushgrad._core import plots
 
 
 def given_losses(values, **options):
@@ -74,10 +75,10 @@ def test_it_is_shown_and_saved_at_the_same_epsilon(tmp_path, capsys, monkeypatch
     trainer.save(tmp_path)
     saved, drawn = type(report).load(tmp_path), {}
     assert json.loads(saved.json())["losses"] == report.losses and report.losses[0] == first.loss
-    monkeypatch.setattr(_plots, "plot_over_steps", lambda path, curves, title: drawn.update(curves))
+    monkeypatch.setattr(plots, "plot_over_steps", lambda path, curves, title: drawn.update(curves))
     saved.plot(tmp_path / "run.png")
     assert drawn["noised loss"] == ([1, 2, 3, 4], report.losses)
-    assert _plots.averaged([1, 3, 5, 9], 2) == ([2, 4], [2, 7])
+    assert plots.averaged([1, 3, 5, 9], 2) == ([2, 4], [2, 7])
 
 
 @pytest.mark.parametrize(
@@ -122,7 +123,7 @@ def test_one_added_score_moves_all_that_a_mean_reads_by_at_most_what_is_charged(
     def query(scores):
         asked = []
         monkeypatch.setattr(
-            "hushgrad._scores.noised", lambda total, std, *_: asked.append(total / std) or 1.0
+            "hushgrad._tools.private_mean.noised", lambda total, std, *_: asked.append(total / std) or 1.0
         )
         return mean_of(scores, low=-1, high=3), np.array(asked)
 

@@ -15,8 +15,8 @@ from support.regression import regression_data, regression_model, regression_tra
 
 import hushgrad
 from hushgrad import BudgetExhaustedError, HushgradError, accounting
-from hushgrad._accounting import Phase, Spending, total_bound
-from hushgrad._report import Report
+from hushgrad._privacy.accounting import Phase, Spending, total_bound
+from hushgrad._storage.report import Report
 
 
 @pytest.fixture(autouse=True)

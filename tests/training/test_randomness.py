@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import hushgrad
-from hushgrad._randomness import seeded
+from hushgrad._torch.randomness import seeded
 from hushgrad.opacus import PrivacyEngine
 
 

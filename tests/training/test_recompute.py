@@ -27,7 +27,7 @@ from torch.utils.checkpoint import checkpoint
 
 import hushgrad
 import hushgrad.opacus
-from hushgrad._grads.recording.tape import Source
+from hushgrad._per_example.tape import TrackedParameter
 
 # One for each kind of record, and each way in which records meet.
 QUICK = ["linear called twice", "linear, in pieces", "embedding tied", "embedding sparse", "conv2d"]
@@ -87,13 +87,13 @@ PER_LAYER = hushgrad.PerLayerClipping([1.0] * 4)
 
 @pytest.mark.parametrize("clipping", [hushgrad.FixedClipping(1.0), PER_LAYER], ids=["flat", "per layer"])
 def test_no_pass_holds_two_layers_records_not_even_those_of_the_checks(clipping, monkeypatch):
-    held, add = [], Source.add
+    held, add = [], TrackedParameter.add
 
     def counting(source, record):
         held.append(sum(bool(own.tensors) for own in source.tape.sources.values()))
         add(source, record)
 
-    monkeypatch.setattr(Source, "add", counting)
+    monkeypatch.setattr(TrackedParameter, "add", counting)
     private_sum(deep(), wavy_loss, floats(6), 1.0, clipping=clipping, recompute=True)
     assert len(held) >= 4 and max(held) == 0
     private_sum(deep(), wavy_loss, floats(6), 1.0, clipping=clipping)

@@ -17,8 +17,8 @@ from support.triton_backend import ARITHMETICS
 from torch import nn
 
 import hushgrad
-from hushgrad._mechanisms import poisson
-from hushgrad._precision import allows_tf32
+from hushgrad._privacy.mechanisms import poisson
+from hushgrad._torch.precision import allows_tf32
 
 OWN, OTHERS = 1e-3, 4
 TOKENS, WIDTH, VOCABULARY, ORDINARY = 4, 6, 9, 5

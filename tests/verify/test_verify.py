@@ -9,7 +9,7 @@ from torch import nn
 
 import hushgrad
 from hushgrad._kernels import TorchProducts
-from hushgrad._training import step
+from hushgrad._training import clipped_sum
 
 
 def test_it_names_each_method_and_changes_nothing():
@@ -102,12 +102,12 @@ def test_broken_clipping_shows_in_verify_and_in_the_opacus_front(fault, monkeypa
     through_the_front()
     if fault == "the rule":
         monkeypatch.setattr(
-            hushgrad.FixedClipping, "_weights", lambda _, norms, bound: torch.ones_like(norms)
+            hushgrad.FixedClipping, "_clip_factors", lambda _, norms, bound: torch.ones_like(norms)
         )
     else:
-        honest = step.WeightedGradients
+        honest = clipped_sum.ClippedGradients
         monkeypatch.setattr(
-            step, "WeightedGradients", lambda own, _, *rest: honest(own, torch.ones_like, *rest)
+            clipped_sum, "ClippedGradients", lambda own, _, *rest: honest(own, torch.ones_like, *rest)
         )
     result = hushgrad.verify(model, wavy_loss, items)
     assert not result and result.shift > 1.01 and "NOT EXACT" in str(result)

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from hushgrad._cli import planning, reporting, tuning
 from hushgrad._cli.arguments import Parser
-from hushgrad._errors import HushgradError
-from hushgrad._version import __version__
+from hushgrad._core.errors import HushgradError
+from hushgrad._core.version import __version__
 
 
 def main(argv: Sequence[str] | None = None) -> int:

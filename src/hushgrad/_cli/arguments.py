@@ -4,7 +4,7 @@ import argparse
 import math
 from typing import Any, NoReturn
 
-from hushgrad._errors import SettingError
+from hushgrad._core.errors import SettingError
 
 # Counts pass through floating point, which holds whole numbers exactly a little beyond this.
 LARGEST_COUNT = 10**15

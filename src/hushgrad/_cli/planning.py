@@ -7,13 +7,13 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from hushgrad import _plots
-from hushgrad._accounting import bound, steps_for
 from hushgrad._cli.arguments import LARGEST_COUNT, add_command, count
-from hushgrad._errors import SettingError, check_number
-from hushgrad._mechanisms import Choice, CorrelatedNoise, Plan, variance_factor
-from hushgrad._report import CAUTIONS
-from hushgrad._rounding import for_json, round_up
+from hushgrad._core import plots
+from hushgrad._core.errors import SettingError, check_number
+from hushgrad._core.rounding import for_json, round_up
+from hushgrad._privacy.accounting import bound, steps_for
+from hushgrad._privacy.mechanisms import Choice, CorrelatedNoise, Plan, variance_factor
+from hushgrad._storage.report import CAUTIONS
 
 _JSON_FORMAT = 1
 
@@ -63,7 +63,7 @@ def _plan(args: argparse.Namespace) -> None:
     if args.mechanism != "correlated" and (args.groups, args.decay) != (None, None):
         raise SettingError("--groups and --decay are for correlated noise. Add --mechanism correlated.")
     if args.plot:
-        _plots.check_destination(args.plot)
+        plots.check_destination(args.plot)
 
     target = None if args.epsilon is None else check_number("--epsilon", args.epsilon)
     sigma = 0.0 if target else check_number("--noise-multiplier", args.noise_multiplier, closed=True)
@@ -78,10 +78,10 @@ def _plan(args: argparse.Namespace) -> None:
     epsilon, accountant = bound([cost], delta)
 
     if args.plot:
-        points = _plots.spread_steps(steps)
+        points = plots.spread_steps(steps)
         curve = points, [bound([mechanism.cost(point)], delta).epsilon for point in points]
         title = f"Noise multiplier {shown}, batches of {batch:,} from {size:,} examples"
-        _plots.plot_over_steps(args.plot, {f"ε at δ = {delta:g}": curve}, title=title)
+        plots.plot_over_steps(args.plot, {f"ε at δ = {delta:g}": curve}, title=title)
     if delta >= 1 / size:
         print(
             f"hushgrad: warning: --delta {delta:g} is not below 1 / --dataset-size, so it would allow "

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from hushgrad._cli.arguments import add_command
-from hushgrad._errors import SettingError
-from hushgrad._report import saved_report
+from hushgrad._core.errors import SettingError
+from hushgrad._storage.report import saved_report
 
 _DESCRIBED = {
     "dataset": "the dataset",

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from hushgrad._cli.arguments import add_command, count, positive
-from hushgrad._errors import SettingError
-from hushgrad._extras import require
-from hushgrad._files import ROLES, TASKS, read_examples
+from hushgrad._cli.files import ROLES, TASKS, read_examples
+from hushgrad._core.errors import SettingError
+from hushgrad._core.extras import require
 
 
 def add_commands(commands: Any) -> None:
@@ -109,7 +109,7 @@ def _finetune(args: argparse.Namespace) -> None:
         args.eval_data, (train.task,), columns | {"person": None}, args.encoding
     )
     _prepare_console("finetune")
-    from hushgrad._finetune import Options, finetune
+    from hushgrad._cli.finetune import Options, finetune
 
     if not finetune(_fill(Options, args), train, held_out):
         raise SystemExit(128 + signal.SIGTERM)
@@ -119,7 +119,7 @@ def _generate(args: argparse.Namespace) -> None:
     tasks, columns = ("open chat", "prompts", "text"), {"prompt": args.prompt_column}
     prompts = args.prompts and read_examples(args.prompts, tasks, columns, args.encoding)
     _prepare_console("generate")
-    from hushgrad._finetune import Sampling, generate
+    from hushgrad._cli.finetune import Sampling, generate
 
     generate(_fill(Sampling, args), prompts)
 

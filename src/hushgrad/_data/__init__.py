@@ -7,5 +7,5 @@ from hushgrad._data.ordinary import Loaded, collated_from, load_both, only_draws
 from hushgrad._data.people import PerPerson, grouping_of, reader_for, rows_of
 from hushgrad._data.reader import Collate, Load, PublicSize, Reader, dataset_size
 from hushgrad._data.repeats import require_distinct
-from hushgrad._data.splitting import Share, split_sample
+from hushgrad._data.splitting import RankShard, split_sample
 from hushgrad._data.survey import ladder_of

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from hushgrad._core.errors import SettingError
 from hushgrad._data.order import digest
 from hushgrad._data.people import PerPerson, owners_of, rows_of
 from hushgrad._data.repeats import Origins
-from hushgrad._errors import SettingError
 
 _REMEDY = "Evaluate on other data, or call predict(), which logs nothing. hushgrad.private_mean gives a noised score."
 # Unrelated datasets share a few rows by chance, and a row that many hold tells of none of them.

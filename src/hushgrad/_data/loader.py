@@ -11,18 +11,18 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
+from hushgrad._core.errors import HushgradError, check_count
 from hushgrad._data.padding import Ladder
 from hushgrad._data.reader import Load, Reader, extent
 from hushgrad._data.splitting import Indices, split_sample
 from hushgrad._data.survey import survey_of
 from hushgrad._data.table import Table
-from hushgrad._devices import to_device
-from hushgrad._errors import HushgradError, check_count
-from hushgrad._grads.lockstep.checks import Survey
-from hushgrad._grads.lockstep.stack import Bucket
-from hushgrad._layout import Layout
-from hushgrad._mechanisms import Keys, Plan
-from hushgrad._randomness import seeded
+from hushgrad._distributed import ParallelStrategy
+from hushgrad._per_example.lockstep.checks import Survey
+from hushgrad._per_example.lockstep.stack import Bucket
+from hushgrad._privacy.mechanisms import Keys, Plan
+from hushgrad._torch.devices import to_device
+from hushgrad._torch.randomness import seeded
 
 # Items that may differ in size are sorted into rungs within this many micro-batches, which are loaded together.
 _LOADED_TOGETHER = 16
@@ -42,6 +42,10 @@ class MicroBatches(NamedTuple):
 class BatchSource(Protocol):
     """Where a trainer's batches come from: a `MicroBatchLoader`, or a pipeline around one."""
 
+    @property
+    def survey(self) -> Survey:
+        """A few fixed items, for the engine's checks."""
+
     def micro_batches(
         self, plan: Plan, keys: Keys, step: int
     ) -> AbstractContextManager[Iterable[MicroBatches]]:
@@ -52,31 +56,37 @@ class MicroBatchLoader:
     """Every process draws the same sample from the plan's mechanism, and loads its own share."""
 
     def __init__(
-        self, reader: Reader, layout: Layout, batch_size: int, micro_batch_size: int | None, num_workers: int
+        self,
+        reader: Reader,
+        strategy: ParallelStrategy,
+        batch_size: int,
+        micro_batch_size: int | None,
+        num_workers: int,
     ) -> None:
-        self.reader, self._layout, self._batch_size = reader, layout, batch_size
+        self.reader, self._strategy, self._batch_size = reader, strategy, batch_size
         self.limit = None if micro_batch_size is None else check_count("micro_batch_size", micro_batch_size)
         self._workers = check_count("num_workers", num_workers, low=0)
         self._ahead: tuple[Plan, Keys, int | None, int, Iterator[Any]] | None = None
         self._surveyed: tuple[Ladder, Survey] | None = None
 
+    @property
     def survey(self) -> Survey:
         return self._survey()[1]
 
     def _survey(self) -> tuple[Ladder, Survey]:
-        self._surveyed = self._surveyed or survey_of(self.reader, self._batch_size, self._layout.device)
+        self._surveyed = self._surveyed or survey_of(self.reader, self._batch_size, self._strategy.device)
         return self._surveyed
 
     def batch(self, indices: Sequence[int]) -> Any:
         """An ordinary batch, for a pass whose gradient does not count."""
-        return to_device(self.reader.batch_aside(indices), self._layout.device)
+        return to_device(self.reader.batch_aside(indices), self._strategy.device)
 
     @contextmanager
     def micro_batches(self, plan: Plan, keys: Keys, step: int) -> Iterator[Iterable[MicroBatches]]:
         """They are read one by one. The global generators follow the secret key, and are put back afterwards."""
         self._require_size(plan)
         self._survey()
-        with seeded(keys.seed("step", step, self._layout.ranks.rank), self._layout.device):
+        with seeded(keys.seed("step", step, self._strategy.ranks.rank), self._strategy.device):
             yield self.read(plan, keys, step)
 
     def read(self, plan: Plan, keys: Keys, step: int, seed_loads: bool = True) -> Iterator[MicroBatches]:
@@ -84,7 +94,7 @@ class MicroBatchLoader:
         self._require_size(plan)
         loaded = self._loaded_by_workers(plan, keys, step) if self._workers else None
         # A sharded model that skips layers at random must make the same collectives on each rank.
-        rank = 0 if self._layout.is_sharded else self._layout.ranks.rank
+        rank = 0 if self._strategy.is_sharded else self._strategy.ranks.rank
         for number, load in enumerate(loads := self._loads(plan, keys, step)):
             tables = (
                 self.reader[load if seed_loads else replace(load, seed=None)]
@@ -122,7 +132,7 @@ class MicroBatchLoader:
 
     def _loads(self, plan: Plan, keys: Keys, step: int) -> list[Load]:
         """Every rank has as many."""
-        ranks, draw = self._layout.ranks, int.from_bytes(keys.seed("rows", step))
+        ranks, draw = self._strategy.ranks, int.from_bytes(keys.seed("rows", step))
         shares = split_sample(plan.mechanism.sample(keys, step), ranks, self.limit)
         together = 1 if self.reader.has_fixed_shapes else _LOADED_TOGETHER
         return [

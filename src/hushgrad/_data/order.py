@@ -3,7 +3,7 @@
 import hashlib
 import secrets
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,9 @@ from torch.utils.data import Subset
 
 from hushgrad._data.people import PerPerson, nested
 from hushgrad._data.reader import Reader
-from hushgrad._layout import Ranks
-from hushgrad._mechanisms import Keys
+from hushgrad._distributed import Ranks
+from hushgrad._privacy.mechanisms import Keys
+from hushgrad._torch.trees import is_column, leaves
 
 _SPOT_CHECKS = 8
 
@@ -74,16 +75,16 @@ def _spot_digest(reader: Reader) -> bytes:
 
 def digest(value: Any, strict: bool = False) -> bytes:
     """Objects of other kinds than tensors, arrays, text and numbers all count as equal, or if `strict` as unequal."""
-    if isinstance(value, Mapping | list | tuple):
-        parts = value.values() if isinstance(value, Mapping) else value
-        is_flat = all(type(part) in (int, float) for part in parts)
-        content = repr(list(parts)).encode() if is_flat else b"".join(digest(part, strict) for part in parts)
-    elif isinstance(value, Tensor) and value.layout == torch.strided and not value.is_complex():
-        content = value.detach().cpu().double().numpy().tobytes()
-    elif isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
-        content = value.tobytes()
-    elif isinstance(value, str | bytes | int | float | None):
-        content = repr(value).encode()
-    else:
-        content = secrets.token_bytes(16) if strict else b""
-    return hashlib.sha256(content).digest()
+    return hashlib.sha256(
+        b"".join(hashlib.sha256(_content(leaf, strict)).digest() for leaf in leaves(value))
+    ).digest()
+
+
+def _content(leaf: Any, strict: bool) -> bytes:
+    if isinstance(leaf, Tensor) and leaf.layout == torch.strided and not leaf.is_complex():
+        return leaf.detach().cpu().double().numpy().tobytes()
+    if isinstance(leaf, np.ndarray | np.generic) and not leaf.dtype.hasobject:
+        return leaf.tobytes()
+    if isinstance(leaf, str | bytes | int | float | None) or is_column(leaf):
+        return repr(leaf).encode()
+    return secrets.token_bytes(16) if strict else b""

@@ -9,16 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from hushgrad._core.errors import HushgradError
 from hushgrad._data.padding import Ladder, Padding
 from hushgrad._data.reader import Load, Reader
 from hushgrad._data.table import Table, form_of, kept
-from hushgrad._errors import HushgradError
-from hushgrad._grads.checks.fixed_randomness import probing, tolerances_at
-from hushgrad._grads.lockstep.stack import Bucket, Flat, Stack, is_stackable, put_together, taken_apart
-from hushgrad._grads.replay.collated import Collated
-from hushgrad._grads.replay.rows import Piece, Placement, order_in, placements_for
-from hushgrad._randomness import generator_rewinder, host_states
-from hushgrad._trees import leaves
+from hushgrad._per_example.guards.fixed_randomness import probing, tolerances_at
+from hushgrad._per_example.lockstep.stack import Bucket, Flat, Stack, is_stackable
+from hushgrad._per_example.replay.collated import Collated
+from hushgrad._per_example.replay.rows import Piece, Placement, order_in, placements_for
+from hushgrad._torch.private import tree_leaves_with_path
+from hushgrad._torch.randomness import generator_rewinder, host_states
+from hushgrad._torch.trees import leaves, put_together, taken_apart
 
 _Placed = dict[int, tuple[Tensor, list[Piece], list[Placement]]]
 
@@ -45,7 +46,7 @@ def load_both(reader: Reader, load: Load) -> Loaded:
         rows = np.array([places[index] for index in table.indices.tolist()])
         of_tensors.append(Table(rows, taken_apart([torch.empty(0) for _ in tensors])[0], tensors))
     is_converted = len({form_of(filter(is_stackable, first)) for first in firsts}) > 1  # to one item's dtype
-    holds_values = not all(leaf is None or is_stackable(leaf) for leaf in leaves(batch).values())
+    holds_values = not all(leaf is None or is_stackable(leaf) for leaf in leaves(batch))
     columns = _columns(
         batch, put_together(tables[0].structure, firsts[0]), {len(own.columns) for own in of_tensors}
     )
@@ -65,7 +66,7 @@ def _columns(batch: Any, alone: Any, counts: set[int]) -> list[int | None]:
     if counts == {count}:
         return list(range(count))
     paths, own = (
-        [path for path, leaf in leaves(tree).items() if is_stackable(leaf)] for tree in (batch, alone)
+        [path for path, leaf in tree_leaves_with_path(tree) if is_stackable(leaf)] for tree in (batch, alone)
     )
     if len(paths) != count or counts != {len(own)}:
         raise HushgradError(

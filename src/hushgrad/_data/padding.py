@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from hushgrad._data.table import Table, form_of
-from hushgrad._grads.lockstep.stack import (
+from hushgrad._per_example.lockstep.stack import (
     Bucket,
     Column,
     Flat,

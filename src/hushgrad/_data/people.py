@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset
 
+from hushgrad._core.errors import SettingError, check_count
 from hushgrad._data.reader import Collate, Load, Reader, dataset_size
 from hushgrad._data.repeats import require_distinct
 from hushgrad._data.table import Table
-from hushgrad._errors import SettingError, check_count
-from hushgrad._grads import one_loss_each
-from hushgrad._grads.lockstep.stack import taken_apart
+from hushgrad._per_example import one_loss_each
+from hushgrad._torch.trees import taken_apart
 
 
 class PerPerson:

@@ -1,6 +1,7 @@
 """From dataset indices to batches of one."""
 
 import itertools
+import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -13,15 +14,16 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate
 
+from hushgrad._core.errors import HushgradError, SettingError
 from hushgrad._data.copying import attributes, copy_of_item
 from hushgrad._data.table import Collated, Table, are_equal, kept, tables_of
-from hushgrad._devices import upload
-from hushgrad._errors import HushgradError, SettingError
-from hushgrad._grads.checks.loss_modules import held_by
-from hushgrad._grads.checks.python_state import PythonState
-from hushgrad._grads.lockstep.stack import is_stackable, put_together, taken_apart
-from hushgrad._mechanisms import Selection
-from hushgrad._randomness import seeded
+from hushgrad._per_example.guards.loss_modules import held_by
+from hushgrad._per_example.guards.python_state import PythonState
+from hushgrad._per_example.lockstep.stack import is_stackable
+from hushgrad._privacy.mechanisms import Selection
+from hushgrad._torch.devices import upload
+from hushgrad._torch.randomness import seeded
+from hushgrad._torch.trees import leaves, put_together, taken_apart
 
 Collate = Callable[[list[Any]], Any]
 
@@ -144,10 +146,10 @@ class Reader:
             return None
         structure, first = taken_apart(self.collate(items[:1]))
         try:
-            found, leaves = taken_apart(default_collate(items))
+            found, stacked = taken_apart(default_collate(items))
         except RuntimeError:
             return None
-        pairs = list(zip(first, leaves, strict=False))
+        pairs = list(zip(first, stacked, strict=False))
         if found != structure or not all(
             (one.dtype, len(every)) == (every.dtype, len(items)) if is_stackable(one) else one is every
             for one, every in pairs
@@ -222,28 +224,18 @@ class Reader:
 
 def _form(item: Any) -> Hashable:
     """Its keys, types and dtypes. torch would convert a batch to those of its first item, or to the widest."""
-    if isinstance(item, Tensor | np.ndarray):
-        return id(type(item)), item.dtype
-    if isinstance(item, Mapping):
-        return id(type(item)), *((key, _form(value)) for key, value in item.items())
-    return id(type(item)), *(map(_form, item) if isinstance(item, list | tuple) else ())
+    structure, found = taken_apart(item)
+    return structure, *(
+        leaf if type(leaf) is str else (id(type(leaf)), getattr(leaf, "dtype", None)) for leaf in found
+    )
 
 
 def extent(item: Any) -> int:
     """A rough size of an item: enough to tell a long one from a short one."""
-    if isinstance(item, Tensor):
-        return item.numel()
-    if isinstance(item, np.ndarray):
-        return item.size
-    if isinstance(item, Mapping):
-        return sum(map(extent, item.values()))
-    if isinstance(item, list | tuple):
-        return (
-            len(item)
-            if all(isinstance(x, int | float) for x in (*item[:1], *item[-1:]))
-            else sum(map(extent, item))
-        )
-    if isinstance(item, str | bytes):
-        return len(item)
-    held = attributes(item).values()
-    return sum(extent(own) for own in held if isinstance(own, Tensor | np.ndarray | Mapping | list))
+
+    def size(leaf: Any) -> int:
+        if isinstance(leaf, Tensor | np.ndarray):
+            return math.prod(leaf.shape)
+        return len(leaf) if isinstance(leaf, str | bytes | list | tuple) else 0
+
+    return sum(map(size, leaves([item, attributes(item)])))

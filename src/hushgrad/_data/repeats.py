@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import ConcatDataset, Subset
 
-from hushgrad._errors import SettingError
+from hushgrad._core.errors import SettingError
 
 
 class Origins:

@@ -5,12 +5,12 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from hushgrad._layout import Ranks
+from hushgrad._distributed import Ranks
 
 Indices: TypeAlias = NDArray[np.int64]
 
 
-class Share(NamedTuple):
+class RankShard(NamedTuple):
     """This rank's part of one micro-batch. It may be empty while other ranks have examples."""
 
     indices: Indices
@@ -19,14 +19,14 @@ class Share(NamedTuple):
     last: bool
 
 
-def split_sample(sample: Indices, ranks: Ranks, limit: int | None) -> list[Share]:
+def split_sample(sample: Indices, ranks: Ranks, limit: int | None) -> list[RankShard]:
     """The fewest shares of at most `limit` examples, of even size. Every rank gets as many."""
     own, most = sample[ranks.rank :: ranks.size], -(-len(sample) // ranks.size)
     if most <= (limit or most):
-        return [Share(own, most, 0, True)] if most else []
+        return [RankShard(own, most, 0, True)] if most else []
     count = -(-most // (limit or most))
     size, larger = divmod(most, count)
     return [
-        Share(indices, size + (part < larger), part * size + min(part, larger), part == count - 1)
+        RankShard(indices, size + (part < larger), part * size + min(part, larger), part == count - 1)
         for part, indices in enumerate(np.array_split(own, count))
     ]

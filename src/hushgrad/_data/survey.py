@@ -13,10 +13,11 @@ from hushgrad._data.padding import Ladder, Padding, bits_for, learn_padding
 from hushgrad._data.people import PerPerson
 from hushgrad._data.reader import Reader
 from hushgrad._data.table import Collated, are_equal, form_of, kept, tables_of
-from hushgrad._devices import to_device
-from hushgrad._grads import probing
-from hushgrad._grads.lockstep.checks import Survey
-from hushgrad._grads.lockstep.stack import can_be_hidden, identity, is_stackable, put_together
+from hushgrad._per_example import probing
+from hushgrad._per_example.lockstep.checks import Survey
+from hushgrad._per_example.lockstep.stack import can_be_hidden, identity, is_stackable
+from hushgrad._torch.devices import to_device
+from hushgrad._torch.trees import put_together
 
 _FOR_PADDING, _FOR_CHECKS = 32, 3
 _HOST = torch.device("cpu")
@@ -63,10 +64,7 @@ def _collated(reader: Reader, items: list[Any]) -> Collated:
 
 
 def _batch(collated: Collated, device: torch.device) -> Any:
-    structure, leaves = kept(put_together(*collated))
-    return put_together(
-        structure, [to_device(leaf, device) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-    )
+    return to_device(put_together(*kept(put_together(*collated))), device)
 
 
 def ladder_of(reader: Reader, batch_size: int) -> Ladder:

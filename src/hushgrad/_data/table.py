@@ -9,7 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from hushgrad._grads.lockstep.stack import identity, is_stackable, taken_apart
+from hushgrad._per_example.lockstep.stack import identity, is_stackable
+from hushgrad._torch.trees import taken_apart
 
 # A batch of one, as `taken_apart` gives it, in memory of its own.
 Collated = tuple[bytes, list[Any]]

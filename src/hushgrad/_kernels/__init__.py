@@ -7,7 +7,8 @@ and Triton are imported when their first kernel is needed.
 """
 
 from hushgrad._kernels.adam import AdamBatch
-from hushgrad._kernels.dispatch import kernels_for, products_for
+from hushgrad._kernels.choice import products_for
+from hushgrad._kernels.dispatch import kernels_for
 from hushgrad._kernels.formulas import Coefficients
 from hushgrad._kernels.noise import add_noise, random_words, row_noise
 from hushgrad._kernels.products.plain import TorchProducts, row_squares

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from hushgrad._errors import HushgradError
+from hushgrad._core.errors import HushgradError
 from hushgrad._kernels import dispatch
 from hushgrad._kernels.formulas import Coefficients
 from hushgrad._kernels.noise import add_noise, check_range

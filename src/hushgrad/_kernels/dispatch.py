@@ -8,12 +8,11 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from hushgrad._errors import SettingError
+from hushgrad._core.errors import SettingError
 from hushgrad._kernels import plain, self_check
 from hushgrad._kernels.guard import Guard
 from hushgrad._kernels.products.plain import TorchProducts
 from hushgrad._kernels.tasks import Kind, Noise, Task
-from hushgrad._torch_private import is_tracing
 
 Launches = Mapping[tuple[torch.device, Kind], Sequence[Task]]
 
@@ -102,14 +101,6 @@ def kernels_for(device: torch.device) -> Kernels:
     if asked not in ("auto", plain.NAME):
         raise SettingError(f"HUSHGRAD_BACKEND is {asked!r}. Set it to torch or auto, or unset it.")
     return _kernels(device, asked == "auto")
-
-
-def products_for(device: torch.device) -> TorchProducts:
-    if is_tracing():
-        from hushgrad._kernels.products.traced import TracedProducts
-
-        return TracedProducts()
-    return kernels_for(device).products()
 
 
 def run(launches: Launches) -> None:

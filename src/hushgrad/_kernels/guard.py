@@ -8,9 +8,9 @@ from typing import TypeVar
 
 import torch
 
-from hushgrad._devices import is_out_of_memory
-from hushgrad._precision import full_precision
-from hushgrad._torch_private import without_dispatch_modes, without_torch_function
+from hushgrad._torch.devices import is_out_of_memory
+from hushgrad._torch.precision import full_precision
+from hushgrad._torch.private import without_dispatch_modes, without_torch_function
 
 Result = TypeVar("Result")
 _IMPORTED_BY = os.getpid()

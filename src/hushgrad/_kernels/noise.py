@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from hushgrad._errors import SettingError
+from hushgrad._core.errors import SettingError
 from hushgrad._kernels import dispatch
 from hushgrad._kernels.formulas import BLOCK, SAMPLER_BLOCKS
 from hushgrad._kernels.tasks import Kind, Noise, Task

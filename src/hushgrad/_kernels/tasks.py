@@ -9,7 +9,7 @@ from typing import NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from hushgrad._errors import HushgradError, SettingError
+from hushgrad._core.errors import HushgradError, SettingError
 from hushgrad._kernels.formulas import BLOCK, Coefficients
 
 _NO_UPDATE = Coefficients()

@@ -9,13 +9,13 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 from torch.optim.optimizer import ParamsT
 
-from hushgrad._errors import HushgradError, SettingError
+from hushgrad._core.errors import HushgradError, SettingError
 from hushgrad._kernels import AdamBatch, Coefficients
 from hushgrad._optim.gradients import check_sum, loss_scale, ordinary_gradient, releases, scaler_among
 from hushgrad._optim.settings import MOMENT_DTYPES, read_settings
 from hushgrad._optim.state import FORMAT, MASTER, VARIANCE, SavedGroup, adopt, check_parameter, conformed
 from hushgrad._optim.updates import PendingNoise
-from hushgrad._shards import is_dtensor, local
+from hushgrad._torch.shards import is_dtensor, local
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hushgrad._errors import HushgradError, SettingError
+from hushgrad._core.errors import HushgradError, SettingError
 from hushgrad._optim.updates import PendingNoise
-from hushgrad._precision import wide_dtype
-from hushgrad._shards import is_dtensor, local
-from hushgrad._torch_private import pending_scale
+from hushgrad._torch.precision import wide_dtype
+from hushgrad._torch.private import pending_scale
+from hushgrad._torch.shards import is_dtensor, local
 
 
 class _Releases(threading.local):

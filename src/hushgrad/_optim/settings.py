@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hushgrad._errors import SettingError, check_number
+from hushgrad._core.errors import SettingError, check_number
 from hushgrad._kernels import Coefficients
 
 _STATE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)

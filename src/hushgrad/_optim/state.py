@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hushgrad._errors import SettingError
+from hushgrad._core.errors import SettingError
 from hushgrad._optim.settings import MOMENT_DTYPES, Settings, read_settings
 
 FORMAT = 1

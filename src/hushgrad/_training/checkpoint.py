@@ -11,11 +11,11 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from hushgrad._adapters import frozen_base
-from hushgrad._checkpoint import folders, manifest, restored_stretches, stored_plan, tensors
-from hushgrad._checkpoint.manifest import CheckpointError, Manifest, damaged
-from hushgrad._mechanisms import EarlierRun, Plan, distinct
-from hushgrad._report import is_counted, ledgers_beside, today
+from hushgrad._privacy.mechanisms import EarlierRun, Plan, distinct
+from hushgrad._storage.checkpoint import folders, manifest, restored_stretches, stored_plan, tensors
+from hushgrad._storage.checkpoint.manifest import CheckpointError, Manifest, damaged
+from hushgrad._storage.report import is_counted, ledgers_beside, today
+from hushgrad._training.adapters import frozen_base
 from hushgrad._training.hashing import hash_of_state
 from hushgrad._training.optimizer_state import load_named_state
 from hushgrad._training.step import Step
@@ -24,13 +24,13 @@ from hushgrad._training.stored_state import Blanks, Extra, stored_state, weights
 
 def save(path: Path, plan: Plan, step: Step, optimizer: Optimizer, extra: Extra) -> None:
     """Tensors go to a new folder, and the manifest then points to it: a kill leaves the old checkpoint whole."""
-    layout, ranks = step.layout, step.layout.ranks
+    strategy, ranks = step.strategy, step.strategy.ranks
     folder, is_new = ranks.share(folders.new_name().encode()).decode(), False
     try:
         with ranks.together(), folders.writing(path):
             found: dict[str, Tensor] = {}
-            weights = weights_of(layout)
-            state = stored_state(weights, layout, optimizer, extra, found)
+            weights = weights_of(strategy)
+            state = stored_state(weights, strategy, optimizer, extra, found)
             if ranks.rank == 0:
                 is_new = not path.exists()
                 folders.remove_unused(path)  # those of saves that were killed may be what fills the disk
@@ -43,7 +43,9 @@ def save(path: Path, plan: Plan, step: Step, optimizer: Optimizer, extra: Extra)
                 hash_of_state(weights, ranks if is_last else None) if is_last or ranks.rank == 0 else None
             )
             if ranks.rank == 0:
-                saved = Manifest(plan, step.rule_settings, step.ledger, step.bound, state, folder, checksums)
+                saved = Manifest(
+                    plan, step.rule_settings, step.ledger, step.clipping_norm, state, folder, checksums
+                )
                 manifest.write(path, replace(saved, date=today(), weights_sha256=digest))
                 folders.remove_unused(path, folder)
     except BaseException:
@@ -63,7 +65,7 @@ def load(
     The checkpoint of a run that was `given` as earlier is only a start: its weights, and its bound if the rule is the
     same. Any other brings its own earlier runs, in place of those that the weights held.
     """
-    layout, ranks = step.layout, step.layout.ranks
+    strategy, ranks = step.strategy, step.strategy.ranks
     with ranks.together():
         saved = manifest.read(path)
         ranks.require_same({"the checkpoint": saved.folder, "the names in extra": sorted(extra)})
@@ -74,8 +76,8 @@ def load(
         index = tensors.open_index(path / saved.folder, saved.checksums, ranks)
         blanks = Blanks(path, index, saved.state)
         try:
-            weights = blanks.weights(layout)
-            packed = None if is_start else blanks.optimizer(layout, optimizer)
+            weights = blanks.weights(strategy)
+            packed = None if is_start else blanks.optimizer(strategy, optimizer)
             others = {} if is_start else {name: blanks.extra(name, own) for name, own in extra.items()}
             left_out = [] if is_start else sorted(saved.state.get("extra", {}).keys() - extra.keys())
         except (ValueError, KeyError, TypeError, AttributeError) as error:
@@ -92,19 +94,19 @@ def load(
     with ranks.together():
         step.is_half_loaded |= not is_start
         if packed:
-            load_named_state(optimizer, layout.parameters(), packed)
-        layout.module.load_state_dict(weights)
+            load_named_state(optimizer, strategy.parameters(), packed)
+        strategy.module.load_state_dict(weights)
         if not is_start:
             step.earlier_steps = saved.plan.earlier_steps
             step.resume(saved.ledger, saved.bound)
             step.is_half_loaded = False
         elif saved.clipping == step.rule_settings:
-            step.bound = saved.bound
+            step.clipping_norm = saved.bound
     if is_start:
         return plan
     earlier = saved.plan.earlier
     if frozen_base(
-        layout.module
+        strategy.module
     ):  # the checkpoint may have left it out, and so have left its runs in the weights
         earlier = distinct(
             [*earlier, *(run for run in plan.earlier if run.lineage.keys().isdisjoint(step.ledger.lineage))]
@@ -117,7 +119,7 @@ def _keep_charged(saved: Manifest, path: Path, plan: Plan, step: Step) -> None:
 
     The same seed takes them again with the same noise, which tells nothing new.
     """
-    ledger, ranks = saved.ledger, step.layout.ranks
+    ledger, ranks = saved.ledger, step.strategy.ranks
     if step.repeats(ledger, saved.plan.earlier_steps):
         return
     for run in (*plan.earlier, *plan.on_other_data):

@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from hushgrad._layout import Ranks
-from hushgrad._shards import Shard, is_dtensor, local
-from hushgrad._state_keys import state_with_torch_keys
+from hushgrad._distributed import Ranks
+from hushgrad._torch.shards import Shard, is_dtensor, local
+from hushgrad._torch.state_keys import state_with_torch_keys
 
 _PIECE = 1 << 26  # bytes that are copied to the host, or to another rank, at a time
 

@@ -5,12 +5,12 @@ from typing import Any
 
 from torch import Tensor
 
+from hushgrad._core.errors import PeerOutOfMemoryError
 from hushgrad._data import MicroBatchLoader
-from hushgrad._devices import free_bytes, is_out_of_memory
-from hushgrad._errors import PeerOutOfMemoryError
-from hushgrad._randomness import seeded
-from hushgrad._shards import local
-from hushgrad._torch_private import TorchDispatchMode, tree_leaves
+from hushgrad._torch.devices import free_bytes, is_out_of_memory
+from hushgrad._torch.private import TorchDispatchMode, tree_leaves
+from hushgrad._torch.randomness import seeded
+from hushgrad._torch.shards import local
 from hushgrad._training.step import Step
 
 # Of the free memory. The rest is for the backward pass, for longer items than were measured, and for the allocator.
@@ -31,13 +31,13 @@ class MemoryFit:
         """Only the first call measures. A pass keeps no more than its forward half allocates in all."""
         step = self._step
         if not self._has_estimated and len(sample := step.mechanism.sample(step.keys, step.number)):
-            with seeded(step.keys.seed("memory"), step.layout.device):
+            with seeded(step.keys.seed("memory"), step.strategy.device):
                 self._measure(self._loader.long_item(sample))
             self._has_estimated = True
 
     def _measure(self, item: int) -> None:
-        step, layout, ranks = self._step, self._step.layout, self._step.layout.ranks
-        room = int(_SHARE * (free_bytes(layout.device) - step_bytes(layout.parameters().values())))
+        step, strategy, ranks = self._step, self._step.strategy, self._step.strategy.ranks
+        room = int(_SHARE * (free_bytes(strategy.device) - step_bytes(strategy.parameters().values())))
         of_two = self._allocated_bytes([item, item])
         if ranks.any(of_two * step.mechanism.batch_size > room * ranks.size):
             # What is made from the weights alone, such as a copy in bf16, is there only once.
@@ -47,7 +47,7 @@ class MemoryFit:
 
     def halve_after(self, error: Exception) -> bool:
         """Whether the step that raised `error` can be tried again, in smaller micro-batches."""
-        step, ranks = self._step, self._step.layout.ranks
+        step, ranks = self._step, self._step.strategy.ranks
         if ranks.is_severed or not (is_out_of_memory(error) or isinstance(error, PeerOutOfMemoryError)):
             return False
         share = -(-len(step.mechanism.sample(step.keys, step.number)) // ranks.size)

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from torch import Tensor
 from torch.optim import Optimizer
 
-from hushgrad._torch_private import tree_map_only
+from hushgrad._torch.private import tree_map_only
 
 Named: TypeAlias = Mapping[str, Tensor]
 # Each parameter's state, and the groups with names in place of parameters.

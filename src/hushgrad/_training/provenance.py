@@ -14,14 +14,14 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from hushgrad import _notes
-from hushgrad._checkpoint import restored_runs, stored_runs
-from hushgrad._errors import HushgradError, SettingError
-from hushgrad._layout import Layout
-from hushgrad._mechanisms import EarlierRun, Plan, distinct
-from hushgrad._report import runs_behind
-from hushgrad._shards import local
-from hushgrad._torch_private import version
+from hushgrad._core import notes
+from hushgrad._core.errors import HushgradError, SettingError
+from hushgrad._distributed import ParallelStrategy
+from hushgrad._privacy.mechanisms import EarlierRun, Plan, distinct
+from hushgrad._storage.checkpoint import restored_runs, stored_runs
+from hushgrad._storage.report import runs_behind
+from hushgrad._torch.private import version
+from hushgrad._torch.shards import local
 
 # Noise moves every coordinate that trains, so the first few of a few parameters tell these weights from all others.
 _VALUES, _PARAMETERS = 16, 4
@@ -32,26 +32,26 @@ _of_module: "weakref.WeakKeyDictionary[nn.Module, Provenance]" = weakref.WeakKey
 class Provenance:
     """It follows one run's model, and does not keep it alive. All ranks make it together."""
 
-    def __init__(self, layout: Layout) -> None:
-        parameters, self._is_first = layout.parameters(), layout.ranks.rank == 0
-        self._modules = weakref.WeakSet(layout.modules.values())
+    def __init__(self, strategy: ParallelStrategy) -> None:
+        parameters, self._is_first = strategy.parameters(), strategy.ranks.rank == 0
+        self._modules = weakref.WeakSet(strategy.modules.values())
         self._parameters = weakref.WeakValueDictionary[str, Tensor](parameters)
         self._trained: set[str] = set()
         self._followed = weakref.WeakSet[nn.Module]()
-        self._served = layout.served_tables  # which a pipeline or lazy noise may change at any time
+        self._served = strategy.prefetched_tables  # which a pipeline or lazy noise may change at any time
         self._versions: dict[str, tuple[int, int]] | None = None  # after this run's latest step or load
         self._past: set[str] = set()  # a fingerprint for each step
         self._unread: list[Tensor] = []
         self._runs: tuple[EarlierRun, ...] = ()
-        self.inherited = self._runs = self.arrived(layout)
+        self.inherited = self._runs = self.arrived(strategy)
 
-    def arrived(self, layout: Layout) -> tuple[EarlierRun, ...]:
+    def arrived(self, strategy: ParallelStrategy) -> tuple[EarlierRun, ...]:
         """The runs in the weights, if anything but this run has changed them since its last step. All ranks ask."""
-        if self._versions is not None and not layout.ranks.any(self._is_disturbed()):
+        if self._versions is not None and not strategy.ranks.any(self._is_disturbed()):
             return ()
-        self._parameters.update(parameters := layout.parameters())
+        self._parameters.update(parameters := strategy.parameters())
         found = self.others() if self._is_first else ()
-        shared = layout.ranks.first(json.dumps(stored_runs(found)) if found else None)
+        shared = strategy.ranks.first(json.dumps(stored_runs(found)) if found else None)
         runs = tuple(restored_runs(json.loads(shared), "The ledger")) if shared else ()
         if not self._trained:
             self.inherited, self._start = runs, _summaries(parameters)
@@ -72,13 +72,13 @@ class Provenance:
             self._modules, dict(self._parameters), kept | self._served if self._versions else set(), self
         )
 
-    def note(self, layout: Layout, runs: Iterable[EarlierRun]) -> None:
+    def note(self, strategy: ParallelStrategy, runs: Iterable[EarlierRun]) -> None:
         """The weights now hold `runs`."""
-        self._runs, parameters = tuple(runs), layout.parameters(look_again=False)
+        self._runs, parameters = tuple(runs), strategy.parameters(look_again=False)
         trained = [name for name, parameter in parameters.items() if parameter.requires_grad]
         if not self._trained.issuperset(trained) or self._is_superseded():
             self._trained.update(trained)
-            for module in layout.modules.values():  # all above them too, as adapters are merged into those
+            for module in strategy.modules.values():  # all above them too, as adapters are merged into those
                 if any(parameter.requires_grad for parameter in module.parameters()):
                     _of_module[module] = self
                     self._followed.add(module)
@@ -103,7 +103,7 @@ class Provenance:
         if self._is_first and self._runs:
             runs = stored_runs(distinct([*self._runs, *self.others()]))
             for fingerprint in self._fingerprints():
-                _notes.write("weights", fingerprint, runs)
+                notes.write("weights", fingerprint, runs)
 
     def _is_disturbed(self) -> bool:
         return self._versions != self._present_versions() or self._is_superseded()
@@ -188,9 +188,9 @@ def _runs_in(
         for name, parameter in parameters.items()
         if name not in unchanged and (found := _fingerprint(_first_values(parameter)))
     ]
-    notes = {name: note for name in fingerprints if (note := _notes.read("weights", name)) is not None}
-    for name, note in notes.items():
-        runs += restored_runs(note, str(_notes.path("weights", name)))
+    found_notes = {name: note for name in fingerprints if (note := notes.read("weights", name)) is not None}
+    for name, note in found_notes.items():
+        runs += restored_runs(note, str(notes.path("weights", name)))
     followed = {_of_module[module] for module in modules if module in _of_module}
     for provenance in dict.fromkeys(_of_module.values()):
         if provenance is asking:
@@ -198,7 +198,7 @@ def _runs_in(
         shared = set(fingerprints).intersection([*provenance._fingerprints(), *provenance._read_past()])
         if provenance in followed:
             runs += provenance._held(parameters.values())
-        elif shared and not shared & notes.keys():
+        elif shared and not shared & found_notes.keys():
             runs += provenance._runs  # a copy, in this process, of weights that were never saved
     return distinct(runs)
 

@@ -4,9 +4,9 @@ import bisect
 import warnings
 from dataclasses import replace
 
-from hushgrad._accounting import total_bound
-from hushgrad._errors import SettingError
-from hushgrad._mechanisms import Plan
+from hushgrad._core.errors import SettingError
+from hushgrad._privacy.accounting import total_bound
+from hushgrad._privacy.mechanisms import Plan
 from hushgrad._training.step import Step
 
 # From the plan's noise up to twice that. More would harm the weights more than the steps that are left could help.

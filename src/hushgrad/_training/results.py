@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from hushgrad._layout import Ranks
+from hushgrad._distributed import Ranks
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Tally:
         self._parts.append(torch.stack([torch.linalg.vector_norm(norms, dim=0), losses]))
 
     def finish(
-        self, bound: float, max_loss: float, ranks: Ranks, independence: str
+        self, clipping_norm: float, max_loss: float, ranks: Ranks, independence: str
     ) -> tuple[float, float, Diagnostics]:
         """Two sums over all processes, and the diagnostics.
 
@@ -73,7 +73,7 @@ class Tally:
             both[:, torch.tensor(self._indices, device="cpu").argsort()] if self._indices else both
         )
         kept = ~norms.isnan()
-        own = len(norms), int(kept.sum()), int((norms <= bound).sum()), float(losses[kept].sum())
+        own = len(norms), int(kept.sum()), int((norms <= clipping_norm).sum()), float(losses[kept].sum())
         centred = float((losses[kept].clamp(0, max_loss) - max_loss / 2).sum()) if max_loss else 0.0
         size, counted, unclipped, loss, centred = ranks.total([*own, centred])
         diagnostics = Diagnostics(

@@ -7,19 +7,19 @@ import torch.distributed as dist
 from torch import nn
 
 from hushgrad._data import Reader, require_same_order
-from hushgrad._layout import Layout
-from hushgrad._torch_private import is_compiled
+from hushgrad._distributed import ParallelStrategy
+from hushgrad._torch.private import is_compiled
 
 
 def check_start(
-    layout: Layout, model: nn.Module, loss: object, reader: Reader, settings: Mapping[str, object]
+    strategy: ParallelStrategy, model: nn.Module, loss: object, reader: Reader, settings: Mapping[str, object]
 ) -> None:
     """Refuse unless all ranks have the same `settings`, model and data. Then give their replicas the same weights."""
-    shapes = {f"parameter {name!r}": list(own.shape) for name, own in layout.parameters().items()}
-    with layout.ranks.together():
-        layout.ranks.require_same({**settings, **shapes})
-        require_same_order(reader, layout.ranks)
-    layout.align_replicas()
+    shapes = {f"parameter {name!r}": list(own.shape) for name, own in strategy.parameters().items()}
+    with strategy.ranks.together():
+        strategy.ranks.require_same({**settings, **shapes})
+        require_same_order(reader, strategy.ranks)
+    strategy.align_replicas()
     if not settings.get("compile") and (is_compiled(loss) or any(map(is_compiled, model.modules()))):
         warnings.warn(
             "torch.compile has no effect inside a private step, which runs eagerly to record each operation. "
@@ -27,7 +27,7 @@ def check_start(
             stacklevel=3,
         )
     if (
-        layout.ranks.group is None
+        strategy.ranks.group is None
         and dist.is_available()
         and dist.is_initialized()
         and dist.get_world_size() > 1

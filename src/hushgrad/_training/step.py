@@ -1,40 +1,41 @@
-"""The private step. The trainer, the Opacus front and `verify` all run on it."""
+"""The private step. The trainer, Opacus loops and `verify` all run on it."""
 
 import os
 import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
+from contextlib import closing
 from typing import Any, Protocol
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from hushgrad._accounting import Phase
-from hushgrad._clipping import Clipping
-from hushgrad._errors import BudgetExhaustedError, HushgradError, SettingError
-from hushgrad._grads import Part, Weighing, WeightedGradients, advising_on_sums
+from hushgrad._core.errors import BudgetExhaustedError, HushgradError, SettingError
+from hushgrad._data import BatchSource
+from hushgrad._distributed import ParallelStrategy
 from hushgrad._kernels import kernels_for
-from hushgrad._layout import Layout
-from hushgrad._mechanisms import (
+from hushgrad._optim import PendingNoise, Update
+from hushgrad._per_example import Engine
+from hushgrad._privacy.accounting import Phase
+from hushgrad._privacy.clipping import Clipping
+from hushgrad._privacy.mechanisms import (
     CorrelatedDPSGD,
     Keys,
     Ledger,
     Mechanism,
+    Plan,
     PrivateLoss,
     fingerprint,
     new_secret,
     noised,
 )
-from hushgrad._optim import Update
-from hushgrad._precision import full_precision
-from hushgrad._shards import first_element
-from hushgrad._training.results import StepResult, Tally
+from hushgrad._torch.shards import first_element
+from hushgrad._training.clipped_sum import ClippedSum
+from hushgrad._training.results import StepResult
 from hushgrad._training.signals import deferred_signals
 from hushgrad._training.update import NOTHING_TRAINS
 
 # Each parameter's noise has the stream of its position in the model.
 _COUNT_STREAM, _LOSS_STREAM = 2**32 - 1, 2**32 - 2
-# Norms this far below the point where clipping starts need no more digits.
-_RESOLUTION = 1e-3
 
 
 class GradientSource(Protocol):
@@ -49,32 +50,17 @@ class GradientSource(Protocol):
     def apply_writes(self) -> None: ...
 
 
-class ClippedSum:
-    """One logical batch on its way to release. Its bound is fixed when it is made."""
-
-    def __init__(
-        self, layout: Layout, parameters: Mapping[str, nn.Parameter], clipping: Clipping, bound: float
-    ) -> None:
-        self.parameters, self.bound, self.tally = parameters, bound, Tally()
-        self.groups = clipping._groups({name: own.requires_grad for name, own in parameters.items()})
-        resolutions = [_RESOLUTION * scale for scale in clipping._scales(bound)]
-        self.weighing = Weighing(
-            lambda norms: clipping._weights(norms, bound), self.groups, resolutions, bound
-        )
-        self.sums = layout.new_sums({name: parameters[name] for name in self.groups})
-
-
 class Step:
-    """Gives `update` (Σᵢ clipped gradient i + N(0, σ²C²·I)) / B, and holds what lasts from one step to the next.
+    """One step of DP-SGD, which gives `update` (Σᵢ min(1, C/‖gᵢ‖)·gᵢ + N(0, σ²C²·I)) / B; and the state between steps.
 
-    A front calls `begin`, `add` for each part of the mechanism's sample, and `finish`, within `Ranks.together`.
-    Between steps it may change `mechanism`, `bound` and `limit`, the number of steps that the budget allows.
-    `earlier_steps` are those of other runs on the same data, whose noise a seed must not give again.
+    Call its methods within `Ranks.together`. Between steps a caller may change `mechanism`, `clipping_norm`, which
+    is C, and `limit`, the number of steps that the budget allows. `earlier_steps` are those of other runs on the
+    same data, whose noise a seed must not give again.
     """
 
     def __init__(
         self,
-        layout: Layout,
+        strategy: ParallelStrategy,
         engine: GradientSource,
         update: Update,
         mechanism: Mechanism,
@@ -85,7 +71,7 @@ class Step:
     ) -> None:
         if not isinstance(clipping, Clipping):
             raise SettingError(f"clipping is {clipping!r}. Give a rule, such as hushgrad.FixedClipping(1.0).")
-        self.layout, self.engine, self.update, self.mechanism = layout, engine, update, mechanism
+        self.strategy, self.engine, self.update, self.mechanism = strategy, engine, update, mechanism
         self.clipping, self._seed, self._private_loss = clipping, seed, private_loss
         self.earlier_steps, self.is_seeded = earlier_steps, seed is not None
         self.limit: int | None = None
@@ -93,8 +79,89 @@ class Step:
         self._trainable: list[str] = []
         # These two refuse a rule that does not fit the noise or the model.
         self.share_noise(mechanism.noise_multiplier)
-        clipping._groups({name: own.requires_grad for name, own in layout.parameters().items()})
-        self.resume(Ledger(), clipping._first_bound())
+        clipping._groups({name: own.requires_grad for name, own in strategy.parameters().items()})
+        self.resume(Ledger(), clipping._first_norm())
+
+    def take(self, plan: Plan, batches: BatchSource, engine: Engine) -> StepResult:
+        """Sample, take per-example gradients, clip, sum, and release the sum.
+
+        An Opacus loop draws its own batches, so it calls `begin`, `ClippedSum.add` and `release` itself.
+        """
+        total = self.begin()
+        with (
+            batches.micro_batches(plan, self.keys, self.number) as sample,
+            closing(engine.gradients(sample, batches.survey, total.clipper)) as per_example_gradients,
+        ):
+            for gradients in per_example_gradients:
+                total.add(total.clip(gradients), gradients)
+        return self.release(total)
+
+    @deferred_signals()
+    def release(self, total: ClippedSum) -> StepResult:
+        """Charge, noise, divide and update. The charge comes first, so that no failure leaves a step unpaid."""
+        number, max_loss = self.number, self._private_loss.max_loss if self._private_loss else 0.0
+        sums = total.over_all_ranks()
+        count, loss_sum, diagnostics = total.tally.finish(
+            total.clipping_norm, max_loss, self.strategy.ranks, self.engine.independence
+        )
+        self._charge(total.clipping_norm)
+        noised_means = self._noise_and_divide(sums, total, number)
+        loss = self._release_scalars(count, loss_sum, total.clipping_norm, number)
+        self.engine.apply_writes()
+        self.update.apply(noised_means)
+        if self.number == self.limit:
+            self.update.flush()
+        self._note_backends({summed.device for summed in sums.values()})
+        return StepResult(number + 1, total.clipping_norm, diagnostics, loss)
+
+    def begin(self) -> ClippedSum:
+        """An empty sum, whose C holds for the whole step."""
+        self.require_room()
+        self.engine.begin_step()
+        return ClippedSum(self.strategy, self.prepare(), self.clipping, self.clipping_norm)
+
+    def _charge(self, clipping_norm: float) -> None:
+        steps = self.number + 1
+        self.ledger.record(self.cost_until(steps), clipping_norm, self.update.defers_noise)
+        self.ledger.lineage[self._name] = steps
+        self.ledger.distributed |= self.strategy.ranks.size > 1
+
+    def _noise_and_divide(self, sums: Mapping[str, Tensor], total: ClippedSum, number: int) -> PendingNoise:
+        """Each sum with its noise of deviation σC and its divisor B. The update applies both as it reads the sum."""
+        multiplier, _, _ = self.share_noise(self.mechanism.noise_multiplier)
+        noise = self.mechanism.noise(self.keys, number, multiplier * total.clipping_norm)
+        return {
+            parameter: (sums[name], noise(stream, first_element(parameter)))
+            for stream, (name, parameter) in enumerate(total.parameters.items())
+            if name in sums
+        }
+
+    def _release_scalars(
+        self, count: float, loss_sum: float, clipping_norm: float, number: int
+    ) -> float | None:
+        """Move an adaptive C by the noised count of unclipped examples, and return the noised loss if there is one."""
+        _, count_std, loss_std = self.share_noise(self.mechanism.noise_multiplier)
+        batch_size = self.mechanism.batch_size
+        unclipped = 0.5 + noised(count, count_std, self.keys, number, _COUNT_STREAM) / batch_size
+        if (moved := self.clipping._next_norm(clipping_norm, unclipped)) != clipping_norm:
+            self.clipping_norm = moved
+        if self._private_loss is None:
+            return None
+        loss = (
+            self._private_loss.max_loss / 2
+            + noised(loss_sum, loss_std, self.keys, number, _LOSS_STREAM) / batch_size
+        )
+        self.ledger.losses.append(loss)
+        return loss
+
+    def require_room(self) -> None:
+        """Refuse unless another step may be taken."""
+        self.require_whole()
+        if self.limit is not None and self.number >= self.limit:
+            raise BudgetExhaustedError(
+                f"All {self.limit} planned steps have been taken, and another would spend more than was planned. "
+                "Stop here. To go on, give the model to a new trainer with a larger epsilon."
+            )
 
     def require_whole(self) -> None:
         if self.is_half_loaded:
@@ -103,72 +170,10 @@ class Step:
                 "a checkpoint of this run, or build the model, the optimizer and the trainer anew."
             )
 
-    def begin(self) -> ClippedSum:
-        self.require_whole()
-        if self.limit is not None and self.number >= self.limit:
-            raise BudgetExhaustedError(
-                f"All {self.limit} planned steps have been taken, and another would spend more than was planned. "
-                "Stop here. To go on, give the model to a new trainer with a larger epsilon."
-            )
-        self.engine.begin_step()
-        return ClippedSum(self.layout, self.prepare(), self.clipping, self.bound)
-
-    def add(self, total: ClippedSum, part: Part) -> None:
-        """Clip some examples, and add them to the sum."""
-        weigh, groups, resolutions, _ = total.weighing
-        weigh = weigh if part.real else torch.zeros_like
-        clipped = part.gradients.summed or WeightedGradients(part.gradients, weigh, groups, resolutions)
-        if part.last or self.layout.is_sharded:
-            self.layout.ranks.raise_if_peer_failed()  # here, and not by a hang in the reduction
-        with self.layout.ranks.reducing(), full_precision(part.gradients.losses.device):
-            for own in total.sums:
-                own.add(clipped, part.last)
-        if part.real:
-            norms, losses = clipped.settle()
-            rows = slice(None) if part.rows is None else list(part.rows)
-            total.tally.add(norms[:, rows], losses[rows], part.indices)
-
-    @deferred_signals()
-    def finish(self, total: ClippedSum) -> StepResult:
-        """Reduce the sum, charge the ledger, size the noise, move the bound, and update the weights."""
-        mechanism, keys, number, bound = self.mechanism, self.keys, self.number, total.bound
-        multiplier, count_std, loss_std = self.share_noise(mechanism.noise_multiplier)
-        max_loss = self._private_loss.max_loss if self._private_loss else 0.0
-        self.layout.ranks.raise_if_peer_failed()
-        sums = {name: reduced for own in total.sums for name, reduced in own.finish().items()}
-        count, loss_sum, diagnostics = total.tally.finish(
-            bound, max_loss, self.layout.ranks, self.engine.independence
-        )
-
-        self.ledger.record(self.cost_until(number + 1), bound, self.update.defers_noise)
-        self.ledger.lineage[self._name] = number + 1
-        self.ledger.distributed |= self.layout.ranks.size > 1
-        noise = mechanism.noise(keys, number, multiplier * bound)
-        pending = {
-            parameter: (sums[name], noise(stream, first_element(parameter)))
-            for stream, (name, parameter) in enumerate(total.parameters.items())
-            if name in sums
-        }
-        loss = None
-        if max_loss:
-            loss_sum = noised(loss_sum, loss_std, keys, number, _LOSS_STREAM)
-            loss = max_loss / 2 + loss_sum / mechanism.batch_size
-            self.ledger.losses.append(loss)
-        count = noised(count, count_std, keys, number, _COUNT_STREAM)
-        if (moved := self.clipping._next_bound(bound, 0.5 + count / mechanism.batch_size)) != bound:
-            self.bound = moved
-
-        self.engine.apply_writes()
-        self.update.apply(pending)
-        if self.number == self.limit:
-            self.update.flush()
-        self._note_backends({total.device for total in sums.values()})
-        return StepResult(number + 1, bound, diagnostics, loss)
-
     def _note_backends(self, devices: set[torch.device]) -> None:
         """One rank may have fallen back alone. It gets the same noise and joins the same collectives as the others."""
         ran, known = sorted({kernels_for(device).name for device in devices}), self.ledger.backends
-        while new := self.layout.ranks.first(next((name for name in ran if name not in known), None)):
+        while new := self.strategy.ranks.first(next((name for name in ran if name not in known), None)):
             known.append(new)
 
     def share_noise(self, noise_multiplier: float) -> tuple[float, float, float]:
@@ -188,11 +193,6 @@ class Step:
         now, then = (self.mechanism.cost(own - self.keys.first_step) for own in (self.number, steps))
         return then._replace(steps=then.steps - now.steps)
 
-    def add_all(self, total: ClippedSum, parts: Iterable[Part]) -> None:
-        for part in parts:
-            with advising_on_sums(part.gradients):
-                self.add(total, part)
-
     @property
     def number(self) -> int:
         """Of the next step, counted from 0."""
@@ -202,11 +202,11 @@ class Step:
     def keys(self) -> Keys:
         """A forked process gets new ones. With its parent's noise, the difference of their weights would have none."""
         if self.is_forked:
-            if self.layout.ranks.size > 1:
+            if self.strategy.ranks.size > 1:
                 raise HushgradError(
                     "This process was forked from a rank, and cannot take its place. Train in the rank itself."
                 )
-            self.resume(self.ledger, self.bound)
+            self.resume(self.ledger, self.clipping_norm)
         return self._keys
 
     @property
@@ -221,7 +221,7 @@ class Step:
 
     def prepare(self) -> Mapping[str, nn.Parameter]:
         """Between steps the user may have frozen parameters, changed the optimizer or left gradients."""
-        parameters, ranks = self.layout.parameters(), self.layout.ranks
+        parameters, ranks = self.strategy.parameters(), self.strategy.ranks
         self.update.prepare(parameters)
         trainable = [name for name, parameter in parameters.items() if parameter.requires_grad]
         if not trainable:
@@ -246,9 +246,9 @@ class Step:
     def _secret(self, earlier_steps: int) -> bytes:
         return new_secret(self._seed, f" after {earlier_steps} steps" if earlier_steps else "")
 
-    def resume(self, ledger: Ledger, bound: float) -> None:
+    def resume(self, ledger: Ledger, clipping_norm: float) -> None:
         """Go on from a state. Without a seed the keys are new, so a step that is taken again gets new noise."""
-        secret, ranks, first_step = self._secret(self.earlier_steps), self.layout.ranks, 0
+        secret, ranks, first_step = self._secret(self.earlier_steps), self.strategy.ranks, 0
         ranks.raise_if_peer_failed()
         secret, self._name = ranks.share(secret), ranks.share(secrets.token_bytes(8)).hex()
         mark = None if self._seed is None else fingerprint(secret, self._name, ledger.seed_fingerprint)
@@ -256,5 +256,5 @@ class Step:
             first_step = ledger.note_key(mark)
         ledger.seed_fingerprint = mark
         self._keys, self._process = Keys(secret, first_step), os.getpid()
-        self.ledger, self.bound = ledger, bound
+        self.ledger, self.clipping_norm = ledger, clipping_norm
         ledger.seeded |= self._seed is not None

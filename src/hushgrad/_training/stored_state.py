@@ -10,12 +10,12 @@ from torch import Tensor
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 from torch.optim import Optimizer
 
-from hushgrad._checkpoint.encoding import decode, encode
-from hushgrad._checkpoint.manifest import CheckpointError, damaged
-from hushgrad._errors import SettingError
-from hushgrad._layout import Layout
-from hushgrad._shards import is_dtensor
-from hushgrad._state_keys import state_with_torch_keys
+from hushgrad._core.errors import SettingError
+from hushgrad._distributed import ParallelStrategy
+from hushgrad._storage.checkpoint.encoding import decode, encode
+from hushgrad._storage.checkpoint.manifest import CheckpointError, damaged
+from hushgrad._torch.shards import is_dtensor
+from hushgrad._torch.state_keys import state_with_torch_keys
 from hushgrad._training.optimizer_state import NamedState, group_names, named_state, parameters_of
 
 
@@ -40,19 +40,23 @@ def checked_extra(extra: Any) -> Extra:
     return extra or {}
 
 
-def weights_of(layout: Layout) -> dict[str, Any]:
-    layout.parameters()  # leaves them sharded
-    return state_with_torch_keys(layout.module)
+def weights_of(strategy: ParallelStrategy) -> dict[str, Any]:
+    strategy.parameters()  # leaves them sharded
+    return state_with_torch_keys(strategy.module)
 
 
 def stored_state(
-    weights: Mapping[str, Any], layout: Layout, optimizer: Optimizer, extra: Extra, found: dict[str, Tensor]
+    weights: Mapping[str, Any],
+    strategy: ParallelStrategy,
+    optimizer: Optimizer,
+    extra: Extra,
+    found: dict[str, Tensor],
 ) -> dict[str, Any]:
     """Its tensors go into `found`."""
-    states, groups = named_state(optimizer, layout.parameters())
+    states, groups = named_state(optimizer, strategy.parameters())
     state = {
         "model": {
-            layout.plain_name(k): encode(v, f"model.{layout.plain_name(k)}", found)
+            strategy.plain_name(k): encode(v, f"model.{strategy.plain_name(k)}", found)
             for k, v in weights.items()
         },
         "optimizer": type(optimizer).__name__,
@@ -73,26 +77,26 @@ class Blanks:
         self._path, self._index, self._state = path, index, state
         self.made: dict[str, Tensor] = {}
 
-    def weights(self, layout: Layout) -> dict[str, Any]:
-        weights, stored = weights_of(layout), self._state["model"]
-        if odd := stored.keys() ^ set(map(layout.plain_name, weights)):
+    def weights(self, strategy: ParallelStrategy) -> dict[str, Any]:
+        weights, stored = weights_of(strategy), self._state["model"]
+        if odd := stored.keys() ^ set(map(strategy.plain_name, weights)):
             raise _misfit(f"only one of them has {min(odd)!r}")
         for key, current in weights.items():
-            weights[key] = decode(stored[layout.plain_name(key)], partial(self._make, current))
+            weights[key] = decode(stored[strategy.plain_name(key)], partial(self._make, current))
             if isinstance(current, Tensor) and weights[key].shape != current.shape:
                 raise _misfit(
                     f"{key!r} has shape {list(weights[key].shape)} there and {list(current.shape)} here"
                 )
         return weights
 
-    def optimizer(self, layout: Layout, optimizer: Optimizer) -> NamedState:
+    def optimizer(self, strategy: ParallelStrategy, optimizer: Optimizer) -> NamedState:
         if (kind := self._state["optimizer"]) != type(optimizer).__name__:
             raise _misfit(f"it was saved with {kind}, not {type(optimizer).__name__}")
         groups = decode(self._state["groups"], partial(self._make, None))
-        names = group_names(optimizer, layout.parameters())
+        names = group_names(optimizer, strategy.parameters())
         if [sorted(group["params"]) for group in groups] != [sorted(own) for own in names]:
             raise _misfit("the optimizer's groups hold other parameters")
-        held = parameters_of(optimizer, layout.parameters())
+        held = parameters_of(optimizer, strategy.parameters())
         states = {n: decode(own, partial(self._make, held[n])) for n, own in self._state["states"].items()}
         return states, groups
 

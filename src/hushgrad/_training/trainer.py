@@ -4,7 +4,6 @@ import os
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,8 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from hushgrad._accounting import Phase, total_bound
-from hushgrad._clipping import Clipping, FixedClipping
+from hushgrad._core.errors import HushgradError, NotPicklableError, SettingError
 from hushgrad._data import (
     BatchSource,
     Collate,
@@ -25,12 +23,20 @@ from hushgrad._data import (
     dataset_size,
     reader_for,
 )
-from hushgrad._errors import HushgradError, NotPicklableError, SettingError
-from hushgrad._grads import Engine, Method, Runner
-from hushgrad._layout import Layout
-from hushgrad._mechanisms import NOT_PICKLED, CorrelatedNoise, EarlierRun, PrivateLoss, distinct, make_plan
+from hushgrad._distributed import ParallelStrategy
 from hushgrad._optim import Update
-from hushgrad._report import Earlier, Report, read_earlier
+from hushgrad._per_example import Engine, Method, Runner
+from hushgrad._privacy.accounting import Phase, total_bound
+from hushgrad._privacy.clipping import Clipping, FixedClipping
+from hushgrad._privacy.mechanisms import (
+    NOT_PICKLED,
+    CorrelatedNoise,
+    EarlierRun,
+    PrivateLoss,
+    distinct,
+    make_plan,
+)
+from hushgrad._storage.report import Earlier, Report, read_earlier
 from hushgrad._training.hashing import hash_of_model
 from hushgrad._training.memory import MemoryFit
 from hushgrad._training.progress import run_with_bar
@@ -43,7 +49,7 @@ from hushgrad._training.step import Step
 from hushgrad._training.update import PlainUpdate, ReplicaGuard
 
 if TYPE_CHECKING:
-    from hushgrad._pipeline import SemiSync
+    from hushgrad._embeddings.pipeline import SemiSync
 
 _UNIT_BOUND = FixedClipping(1.0)
 
@@ -116,14 +122,14 @@ class PrivateTrainer:
         recompute: bool = False,
         other_data: bool = False,
     ) -> None:
-        self._optimizer, layout = optimizer, Layout(model)
+        self._optimizer, strategy = optimizer, ParallelStrategy(model)
         self._busy = threading.RLock()  # another thread's save waits for the end of a step
         self._saves: list[Callable[[], None]] | None = (
             None  # during a step, those that its own thread has asked for
         )
         self._is_asked_to_stop = self._has_stopped = False
-        with layout.ranks.together():
-            update: Update = PlainUpdate(optimizer, layout.parameters())
+        with strategy.ranks.together():
+            update: Update = PlainUpdate(optimizer, strategy.parameters())
             if not callable(loss_fn):
                 raise SettingError(f"loss_fn is {loss_fn!r}. Give a function of the model and a batch.")
             if not isinstance(lazy_noise, bool):
@@ -145,19 +151,19 @@ class PrivateTrainer:
             )
             dataset = public.dataset
             reader = reader_for(dataset, collate_fn)
-            loader = MicroBatchLoader(reader, layout, batch_size, micro_batch_size, num_workers)
+            loader = MicroBatchLoader(reader, strategy, batch_size, micro_batch_size, num_workers)
             self._loader = loader
             self._batches: BatchSource = loader
-            if layout.sharded_tables or lazy_noise or pipeline is not None:
-                from hushgrad._tables import TableUpdate
+            if strategy.sharded_tables or lazy_noise or pipeline is not None:
+                from hushgrad._embeddings.tables import TableUpdate
 
                 update = with_tables = TableUpdate(
-                    update, layout, optimizer if lazy_noise else None, pipeline is None
+                    update, strategy, optimizer if lazy_noise else None, pipeline is None
                 )
-            update = self._replicas = ReplicaGuard(update, layout.ranks.size)
+            update = self._replicas = ReplicaGuard(update, strategy.ranks.size)
             piped = None
             if pipeline is not None:
-                from hushgrad._pipeline import PrivatePipeline
+                from hushgrad._embeddings.pipeline import PrivatePipeline
 
                 self._batches = update = piped = PrivatePipeline(
                     loader, update, with_tables.tables, optimizer, pipeline
@@ -166,8 +172,8 @@ class PrivateTrainer:
             def losses_of(batch: Any) -> object:
                 return reader.losses(batch, loss_fn(model, reader.content(batch)))
 
-            runner = Runner(layout, losses_of, loss_fn, recompute)
-            engine = self._engine = Engine(runner, method, loader.survey)
+            runner = Runner(strategy, losses_of, loss_fn, recompute)
+            engine = self._engine = Engine(runner, method)
             planned = partial(
                 make_plan,
                 dataset_size=public.size,
@@ -182,12 +188,12 @@ class PrivateTrainer:
                 private_loss=private_loss,
                 selection=public.selection,
             )
-            self._given_runs, self._provenance = read_earlier(earlier), Provenance(layout)
+            self._given_runs, self._provenance = read_earlier(earlier), Provenance(strategy)
             self._planned, self._other_data = partial(plan_after, planned, self._given_runs), other_data
             plan, self._refusal = self._planned(self._provenance.inherited, other_data)
             self._plan = plan = replace(plan, true_size=None if public.size == len(dataset) else len(dataset))
             self._step = Step(
-                layout, engine, update, plan.mechanism, clipping, seed, private_loss, plan.earlier_steps
+                strategy, engine, update, plan.mechanism, clipping, seed, private_loss, plan.earlier_steps
             )
             self._step.limit = plan.steps
 
@@ -209,7 +215,7 @@ class PrivateTrainer:
             "recompute": recompute,
         }
         settings |= {"lazy_noise": lazy_noise, "pipeline": piped and piped.schedule.description}
-        check_start(layout, model, loss_fn, reader, settings | {"having a seed": seed is not None})
+        check_start(strategy, model, loss_fn, reader, settings | {"having a seed": seed is not None})
 
     def step(self) -> StepResult:
         """Take the next step of the plan. If it raises before the update, nothing has changed.
@@ -233,7 +239,7 @@ class PrivateTrainer:
     def check_budget(self) -> None:
         """Raise now what the first step would, if the runs that the model's weights hold leave this one no room."""
         with self._step.update.recovering():
-            self._count(self._provenance.arrived(self._step.layout))
+            self._count(self._provenance.arrived(self._step.strategy))
         if self._refusal:
             raise self._refusal
 
@@ -253,12 +259,12 @@ class PrivateTrainer:
         if not step.number:
             self.flush()  # a pipeline has read ahead with the old keys
             step.earlier_steps = self._plan.earlier_steps
-            step.resume(step.ledger, step.bound)
+            step.resume(step.ledger, step.clipping_norm)
 
     def _note_runs(self) -> None:
         plan = self._plan
         self._provenance.note(
-            self._step.layout, [*plan.on_other_data, *plan.earlier, plan.run_of(self._step.ledger)]
+            self._step.strategy, [*plan.on_other_data, *plan.earlier, plan.run_of(self._step.ledger)]
         )
 
     def _notice_fork(self) -> None:
@@ -280,19 +286,14 @@ class PrivateTrainer:
     def _take_step(self) -> StepResult:
         step = self._step
         self._notice_fork()
-        with step.update.recovering(), step.layout.ranks.together():
-            total = step.begin()
+        with step.update.recovering(), step.strategy.ranks.together():
+            step.require_room()
             if self._fit:
                 self._fit.estimate()
             if self._order:
                 is_due = step.cost_until(step.number + 1).steps > 0 or step.number + 1 == self.total_steps
                 self._order.check(step.keys, is_due)
-            with (
-                self._batches.micro_batches(self._plan, step.keys, step.number) as micro_batches,
-                closing(self._engine.gradients(micro_batches, total.weighing)) as parts,
-            ):
-                step.add_all(total, parts)
-            return step.finish(total)
+            return step.take(self._plan, self._batches, self._engine)
 
     def flush(self) -> None:
         """Apply the updates that a pipeline holds, and pay all lazy noise. All processes call it.
@@ -312,7 +313,7 @@ class PrivateTrainer:
     def should_stop(self) -> bool:
         """Whether `stop` has been called on any process. All call it, between steps."""
         with self._step.update.recovering():
-            self._has_stopped = self._has_stopped or self._step.layout.ranks.any(self._is_asked_to_stop)
+            self._has_stopped = self._has_stopped or self._step.strategy.ranks.any(self._is_asked_to_stop)
         return self._has_stopped
 
     def __iter__(self) -> Iterator[StepResult]:
@@ -330,7 +331,7 @@ class PrivateTrainer:
         def epsilon_after(steps: int) -> float:
             return self._epsilon([self._step.cost_until(steps)], self._plan.delta)
 
-        if progress and self._step.layout.ranks.rank == 0:
+        if progress and self._step.strategy.ranks.rank == 0:
             run_with_bar(self, self.steps_taken, self.total_steps, epsilon_after)
         for _ in self:
             pass
@@ -348,10 +349,10 @@ class PrivateTrainer:
         """What has been spent and what that covers, from released values only. One process may call it alone."""
         step = self._step
         step.require_whole()
-        step.layout.parameters()  # leaves them sharded
+        step.strategy.parameters()  # leaves them sharded
         # Rows that are still owed their noise must not be read.
         is_settled = not step.update.defers_noise or self.steps_taken == self.total_steps
-        digest = hash_of_model(step.layout.module) if is_settled else None
+        digest = hash_of_model(step.strategy.module) if is_settled else None
         if is_settled:
             self._provenance.publish()
         others = self._provenance.others()
@@ -371,7 +372,7 @@ class PrivateTrainer:
     @property
     def max_norm(self) -> float:
         """The bound for the next step: the most by which one example can move the sum."""
-        return self._step.bound
+        return self._step.clipping_norm
 
     @property
     def steps_taken(self) -> int:
@@ -396,7 +397,7 @@ class PrivateTrainer:
         """
         from hushgrad._training import checkpoint, stored_state
 
-        ranks = self._step.layout.ranks
+        ranks = self._step.strategy.ranks
         with deferred_signals(breakable=True), self._busy:
             if self._saves is not None:
                 self._saves.append(partial(self.save, path, extra=extra))
@@ -408,7 +409,7 @@ class PrivateTrainer:
                 self._replicas.require_aligned()
                 self._step.require_whole()
             self.flush()
-            self._count(self._provenance.arrived(self._step.layout))
+            self._count(self._provenance.arrived(self._step.strategy))
             checkpoint.save(Path(path), self._plan, self._step, self._optimizer, objects)
             self._provenance.publish()
 
@@ -420,7 +421,7 @@ class PrivateTrainer:
         """
         from hushgrad._training import checkpoint, stored_state
 
-        ranks = self._step.layout.ranks
+        ranks = self._step.strategy.ranks
         with deferred_signals(), self._busy:
             if self._saves is not None:
                 raise HushgradError("load was called within a step. Call it between steps.")

@@ -7,11 +7,11 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from hushgrad._errors import HushgradError, SettingError
+from hushgrad._core.errors import HushgradError, SettingError
 from hushgrad._kernels import add_noise
 from hushgrad._optim import FusedAdam, PendingNoise, Update
-from hushgrad._shards import is_dtensor, like, local
-from hushgrad._torch_private import has_accumulation_hook
+from hushgrad._torch.private import has_accumulation_hook
+from hushgrad._torch.shards import is_dtensor, like, local
 
 NOTHING_TRAINS = "The model has no trainable parameter. Set requires_grad on those that should train."
 

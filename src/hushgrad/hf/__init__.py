@@ -1,6 +1,6 @@
 """`transformers.Trainer` with differential privacy: a front on `PrivateTrainer`'s step."""
 
-from hushgrad._extras import require_version as _require
+from hushgrad._core.extras import require_version as _require
 
 _require("transformers", extra="hf", purpose="hushgrad.hf")
 _require("accelerate", extra="hf", purpose="hushgrad.hf")

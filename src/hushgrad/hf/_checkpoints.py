@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from transformers import TrainerState
 
-from hushgrad._checkpoint import CheckpointError, damaged, manifest
+from hushgrad._storage.checkpoint import CheckpointError, damaged, manifest
 
 STATE = "trainer_state.json"
 SCHEDULER = "scheduler.pt"

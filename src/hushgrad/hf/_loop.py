@@ -10,7 +10,7 @@ from accelerate.utils.memory import clear_device_cache
 from transformers.optimization import GreedyLR
 from transformers.trainer_utils import TrainOutput
 
-from hushgrad._accounting import steps_for
+from hushgrad._privacy.accounting import steps_for
 from hushgrad._training import PrivateTrainer
 
 

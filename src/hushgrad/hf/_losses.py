@@ -16,13 +16,13 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from hushgrad import losses
+from hushgrad._core.errors import HushgradError, SettingError
 from hushgrad._data import Collate, rows_of
-from hushgrad._devices import to_device
-from hushgrad._errors import HushgradError, SettingError
-from hushgrad._grads import Runner
-from hushgrad._layout import Layout
-from hushgrad._precision import widen
-from hushgrad._randomness import seeded
+from hushgrad._distributed import ParallelStrategy
+from hushgrad._per_example import Runner
+from hushgrad._torch.devices import to_device
+from hushgrad._torch.precision import widen
+from hushgrad._torch.randomness import seeded
 
 # From logits, labels and the label smoothing to losses, [batch]; or None if the shapes do not fit.
 Formula = Callable[[Tensor, Tensor, float], Tensor | None]
@@ -123,7 +123,9 @@ def _built_in(trainer: Any, model: Any, batch: Mapping[str, Any]) -> Tensor:
 def _matching_formula(trainer: Any, collate: Collate) -> Formula | None:
     """The one with the built-in loss's value and gradient, on the first example that can tell."""
     model, dataset, device = trainer.model, rows_of(trainer.train_dataset), trainer.args.device
-    runner = Runner(Layout(model.train()), partial(trainer.compute_loss, model, return_outputs=True), None)
+    runner = Runner(
+        ParallelStrategy(model.train()), partial(trainer.compute_loss, model, return_outputs=True), None
+    )
     for index in range(min(_TRIES, len(dataset))):
         with seeded(index, device), torch.enable_grad():
             batch = to_device(collate([dataset[index]]), device)

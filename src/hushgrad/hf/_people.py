@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+from hushgrad._core.errors import SettingError
 from hushgrad._data import Collate, PerPerson
-from hushgrad._errors import SettingError
 
 _MAX_ROWS = 4
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import transformers
 
-from hushgrad._clipping import Clipping, FixedClipping
-from hushgrad._errors import SettingError, check_number
-from hushgrad._shards import is_dtensor
+from hushgrad._core.errors import SettingError, check_number
+from hushgrad._privacy.clipping import Clipping, FixedClipping
+from hushgrad._torch.shards import is_dtensor
 
 _POISSON = "ε holds only for the Poisson batches that the trainer draws in secret. Leave it out"
 _OTHER_ENGINE = (

@@ -10,15 +10,22 @@ import transformers
 from torch import Tensor, nn
 from transformers.trainer_utils import TrainOutput
 
-from hushgrad._accounting import total_bound
-from hushgrad._adapters import frozen_base, leaving_out, public_name
-from hushgrad._clipping import Clipping
+from hushgrad._core.errors import BudgetExhaustedError, HushgradError, SettingError
 from hushgrad._data import Collate, PerPerson, PublicSize, check_held_out, dataset_size, rows_of
-from hushgrad._errors import BudgetExhaustedError, HushgradError, SettingError
-from hushgrad._layout import Layout
-from hushgrad._mechanisms import CorrelatedNoise, PrivateLoss, distinct
-from hushgrad._report import Earlier, Report, beside_model, checked_description, is_counted, read_earlier
+from hushgrad._distributed import ParallelStrategy
+from hushgrad._privacy.accounting import total_bound
+from hushgrad._privacy.clipping import Clipping
+from hushgrad._privacy.mechanisms import CorrelatedNoise, PrivateLoss, distinct
+from hushgrad._storage.report import (
+    Earlier,
+    Report,
+    beside_model,
+    checked_description,
+    is_counted,
+    read_earlier,
+)
 from hushgrad._training import Diagnostics, PrivateTrainer, Provenance
+from hushgrad._training.adapters import frozen_base, leaving_out, public_name
 from hushgrad.hf import _checkpoints, _loop, _losses, _people, _refusals
 
 
@@ -113,7 +120,7 @@ class Trainer(transformers.Trainer):
         """The ε that the steps so far have spent, with the earlier runs, at the run's δ or at another."""
         if self._private is not None:
             return self._private.epsilon(delta)
-        held = () if self._budget["other_data"] else Provenance(Layout(self.model)).inherited
+        held = () if self._budget["other_data"] else Provenance(ParallelStrategy(self.model)).inherited
         spent = [run.spending for run in distinct([*held, *self._budget["earlier"]])]
         return total_bound(spent, self._budget["delta"] if delta is None else delta).epsilon
 

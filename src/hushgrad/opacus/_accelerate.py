@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from hushgrad._errors import SettingError
+from hushgrad._core.errors import SettingError
 
 
 def is_from_accelerate(thing: object) -> bool:

@@ -7,10 +7,10 @@ from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from hushgrad._accounting import Phase, best_renyi_order, least_noise, renyi_bound, tally, total_bound
-from hushgrad._checkpoint import restored_runs, restored_stretches, stored_runs
-from hushgrad._errors import SettingError, check_count, check_number
-from hushgrad._mechanisms import BACKENDS, UNRECORDED, EarlierRun, Ledger, Plan, distinct
+from hushgrad._core.errors import SettingError, check_count, check_number
+from hushgrad._privacy.accounting import Phase, best_renyi_order, least_noise, renyi_bound, tally, total_bound
+from hushgrad._privacy.mechanisms import BACKENDS, UNRECORDED, EarlierRun, Ledger, Plan, distinct
+from hushgrad._storage.checkpoint import restored_runs, restored_stretches, stored_runs
 from hushgrad._training import Provenance
 from hushgrad.opacus._left_out import refuse_arguments
 

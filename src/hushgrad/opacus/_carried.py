@@ -14,9 +14,9 @@ from weakref import WeakKeyDictionary
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from hushgrad._checkpoint import CheckpointError
-from hushgrad._clipping import AdaptiveClipping
-from hushgrad._errors import SettingError, check_number
+from hushgrad._core.errors import SettingError, check_number
+from hushgrad._privacy.clipping import AdaptiveClipping
+from hushgrad._storage.checkpoint import CheckpointError
 from hushgrad._training import Step
 from hushgrad.opacus._accountant import Accountant, read_state
 
@@ -75,10 +75,10 @@ def carry_ledger(optimizer: Optimizer, accountant: Accountant, step: Step) -> No
         state = with_ledger(state, accountant)
         given_group = state["param_groups"][0]
         given_record = state["param_groups"][0][_LEDGER]
-        return state | ({_BOUND: step.bound} if is_adaptive else {})
+        return state | ({_BOUND: step.clipping_norm} if is_adaptive else {})
 
     def before_load(_: Optimizer, state: dict[str, Any]) -> dict[str, Any]:
-        bounds[:] = [check_number(_BOUND, state.get(_BOUND, step.bound))]
+        bounds[:] = [check_number(_BOUND, state.get(_BOUND, step.clipping_norm))]
         group: dict[str, Any] = next(iter(state["param_groups"]), {})
         record = group.get(_LEDGER, "")
         # A partial load fills the optimizer's own state in place, and leaves the ledger there if none is stored.
@@ -91,7 +91,7 @@ def carry_ledger(optimizer: Optimizer, accountant: Accountant, step: Step) -> No
     def after_load(optimizer: Optimizer) -> None:
         _move_ledger(optimizer, accountant)
         if is_adaptive:
-            step.bound = bounds.pop()
+            step.clipping_norm = bounds.pop()
 
     for hook in _HOOKS.pop(optimizer, ()):
         hook.remove()

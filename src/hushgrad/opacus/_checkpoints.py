@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from hushgrad._checkpoint import CheckpointError
-from hushgrad._layout import sharded_modules
+from hushgrad._distributed import sharded_modules
+from hushgrad._storage.checkpoint import CheckpointError
 from hushgrad.opacus._accountant import Accountant, read_state
 from hushgrad.opacus._carried import with_ledger
 from hushgrad.opacus._layer_states import has_opacus_layers, to_opacus_order, to_torch_order, with_torch_keys

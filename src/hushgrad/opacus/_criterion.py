@@ -6,7 +6,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hushgrad._errors import SettingError
+from hushgrad._core.errors import SettingError
 
 
 class Criterion:

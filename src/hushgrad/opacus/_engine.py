@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from hushgrad._accounting import steps_for
+from hushgrad._core.errors import HushgradError, SettingError, check_number
 from hushgrad._data import Reader
-from hushgrad._errors import HushgradError, SettingError, check_number
-from hushgrad._grads.replay import Model
-from hushgrad._layout import Layout
-from hushgrad._mechanisms import Plan, PoissonDPSGD
-from hushgrad._report import Report
+from hushgrad._distributed import ParallelStrategy
+from hushgrad._per_example.replay import Model
+from hushgrad._privacy.accounting import steps_for
+from hushgrad._privacy.mechanisms import Plan, PoissonDPSGD
+from hushgrad._storage.report import Report
 from hushgrad._training import PlainUpdate, Provenance, Step, check_optimizer, check_start, hash_of_model
 from hushgrad.opacus import _checkpoints
 from hushgrad.opacus._accountant import Accountant, calibrate, create_accountant, follow
@@ -99,20 +99,20 @@ class PrivacyEngine:
         check_modes(grad_sample_mode, loss_reduction, poisson_sampling)
         front = front_for(module, wrap_model, batch_first, loss_reduction)
         optimizer = innermost(optimizer)
-        layout = Layout(front._module)
-        with layout.ranks.together():
-            ModuleValidator.validate(layout.module, strict=True)
+        strategy = ParallelStrategy(front._module)
+        with strategy.ranks.together():
+            ModuleValidator.validate(strategy.module, strict=True)
             if adaptive.pop("recompute", False):
                 raise SettingError(
                     "recompute needs one backward pass over all of a batch's loss, and here each call of the module "
                     "has its own. Use PrivateTrainer(recompute=True), or lower the batch with BatchMemoryManager."
                 )
-            if layout.sharded_tables:
+            if strategy.sharded_tables:
                 raise SettingError("module holds a ShardedEmbeddingBag. Train it with PrivateTrainer.")
-            parameters = layout.parameters()
+            parameters = strategy.parameters()
             update = GuardedUpdate(PlainUpdate(optimizer, parameters), optimizer, loss_reduction)
             population, has_values = population_of(data_loader), holds_values(data_loader)
-            rule, bound = clipping_rule(
+            rule, clipping_norm = clipping_rule(
                 self._clipping(clipping), max_grad_norm, adaptive, optimizer, parameters
             )
             sigma = check_noise(rule, noise_multiplier)
@@ -122,22 +122,26 @@ class PrivacyEngine:
                 PoissonDPSGD(population.size, population.batch_size, sigma),
                 self._seed(noise_generator),
             )
-            model = Model(layout, front._inner(), batch_first, loss_reduction)
-            step = Step(layout, model, update, mechanism, rule, seed)
-            step.bound = bound or step.bound
-        settings = {"population": replace(population, rows=None), "clipping": rule, "bound": step.bound}
+            model = Model(strategy, front._inner(), batch_first, loss_reduction)
+            step = Step(strategy, model, update, mechanism, rule, seed)
+            step.clipping_norm = clipping_norm or step.clipping_norm
+        settings = {
+            "population": replace(population, rows=None),
+            "clipping": rule,
+            "bound": step.clipping_norm,
+        }
         settings |= {"batch_first": batch_first, "reduction": loss_reduction, "noise_multiplier": sigma}
         settings["the sampler's rows"] = population.rows is not None and zlib.crc32(population.rows.tobytes())
         settings["having a noise_generator"] = seed is not None
 
         def check() -> None:
-            population.require_replicas(layout.ranks.size)
-            check_start(layout, front._module, criterion, Reader(data_loader.dataset, None), settings)
+            population.require_replicas(strategy.ranks.size)
+            check_start(strategy, front._module, criterion, Reader(data_loader.dataset, None), settings)
 
         surroundings = Surroundings(step, check)
-        with layout.ranks.together():
+        with strategy.ranks.together():
             take_over(optimizer, self.accountant)
-            provenance = Provenance(layout)
+            provenance = Provenance(strategy)
             runs = provenance.inherited
             self.accountant._inherit(*(((), runs) if self._other_data else (runs, ())))
             follow(self.accountant, provenance)

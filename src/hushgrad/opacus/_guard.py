@@ -7,7 +7,7 @@ from weakref import WeakSet
 
 from torch.optim import Optimizer
 
-from hushgrad._errors import HushgradError
+from hushgrad._core.errors import HushgradError
 from hushgrad._optim import PendingNoise, Update
 
 # The optimizers that are taking a private step now. One may serve several sessions, and has the guard of each.

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from hushgrad._shards import is_dtensor
+from hushgrad._torch.shards import is_dtensor
 
 
 class Piece(NamedTuple):

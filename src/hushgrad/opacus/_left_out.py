@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from functools import cache
 from typing import Any, NoReturn
 
-from hushgrad._errors import SettingError
+from hushgrad._core.errors import SettingError
 
 BY_HAND = (
     "Parts that are put together by hand cannot know that each step has one fresh Poisson sample and is charged, so "

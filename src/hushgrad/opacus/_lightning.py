@@ -7,7 +7,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from hushgrad._errors import SettingError
+from hushgrad._core.errors import SettingError
 
 _SPAWNED = (
     "This strategy trains in other processes and hands back the weights alone, so the engine in the main process "

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch.utils import data
 
+from hushgrad._core.errors import HushgradError, NotPicklableError
 from hushgrad._data import (
     Collate,
     Load,
@@ -20,15 +21,14 @@ from hushgrad._data import (
     load_both,
     only_draws,
 )
-from hushgrad._errors import HushgradError, NotPicklableError
-from hushgrad._grads import put_together
-from hushgrad._grads.replay import Collated
-from hushgrad._layout import Ranks
-from hushgrad._trees import Path, is_column, replaced
+from hushgrad._distributed import Ranks
+from hushgrad._per_example.replay import Collated
+from hushgrad._torch.private import tree_map
+from hushgrad._torch.trees import is_column, put_together
 from hushgrad.opacus._accelerate import is_from_accelerate, on_device
 from hushgrad.opacus._passed_over import Reading
 from hushgrad.opacus._sampling import BatchPosition, PoissonBatches, Population, population_for, population_of
-from hushgrad.opacus.utils.uniform_sampler import (
+from hushgrad.opacus._uniform_sampler import (
     DistributedUniformWithReplacementSampler,
     UniformWithReplacementSampler,
 )
@@ -241,8 +241,9 @@ class DPDataLoader(data.DataLoader[Any]):
             if isinstance(
                 source, _Unaccounted
             ):  # only a private step knows that an empty sample's filler has no weight
-                batch = put_together(loaded.structure, loaded.leaves)
-                batch = batch if position.size else replaced(batch, self._emptied)
+                batch = (
+                    put_together(loaded.structure, loaded.leaves) if position.size else self._emptied(loaded)
+                )
             else:
                 batch = source.announce(
                     reading, Handover(position, *self._batches.collated(loaded, batch_size))
@@ -250,10 +251,16 @@ class DPDataLoader(data.DataLoader[Any]):
             yield on_device(batch) if self._is_prepared else batch
         source.announce(reading, None)
 
-    def _emptied(self, _: Path, value: Any) -> Any:
-        if isinstance(value, torch.Tensor) and value.dim():
-            return value.narrow(0 if self._batch_first or value.dim() == 1 else 1, 0, 0)
-        return value[:0] if is_column(value) or isinstance(value, np.ndarray) else value
+    def _emptied(self, loaded: Loaded) -> Any:
+        """The batch without its one row."""
+
+        def without_rows(leaf: Any) -> Any:
+            if isinstance(leaf, torch.Tensor) and leaf.dim():
+                return leaf.narrow(0 if self._batch_first or leaf.dim() == 1 else 1, 0, 0)
+            return leaf[:0] if isinstance(leaf, np.ndarray) else leaf
+
+        batch = put_together(loaded.structure, map(without_rows, loaded.leaves))
+        return tree_map(lambda leaf: leaf[:0] if is_column(leaf) else leaf, batch, is_leaf=is_column)
 
     def __reduce__(self) -> NoReturn:
         raise NotPicklableError(

@@ -11,8 +11,8 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
-from hushgrad._errors import SettingError
-from hushgrad._grads import current_pass
+from hushgrad._core.errors import SettingError
+from hushgrad._per_example import current_pass
 from hushgrad.opacus._left_out import ATTRIBUTES, NO_GRAD_SAMPLE
 from hushgrad.opacus._lightning import is_lightning_module
 from hushgrad.opacus._session import Session

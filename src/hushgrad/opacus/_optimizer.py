@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from hushgrad._errors import HushgradError, SettingError, check_number
+from hushgrad._core.errors import HushgradError, SettingError, check_number
 from hushgrad.opacus._accelerate import is_from_accelerate
 from hushgrad.opacus._left_out import ATTRIBUTES, BY_HAND
 from hushgrad.opacus._lightning import lightning_base
@@ -51,16 +51,16 @@ class DPOptimizer(Optimizer):
     @property
     def max_grad_norm(self) -> float:
         """The bound for the next logical batch. Per-layer bounds move with it, in proportion."""
-        return self._step.bound
+        return self._step.clipping_norm
 
     @max_grad_norm.setter
     def max_grad_norm(self, value: float) -> None:
-        self._step.bound = check_number("max_grad_norm", as_number(value))
+        self._step.clipping_norm = check_number("max_grad_norm", as_number(value))
 
     @property
     def expected_batch_size(self) -> float:
         """For each process."""
-        return self._step.mechanism.batch_size / self._step.layout.ranks.size
+        return self._step.mechanism.batch_size / self._step.strategy.ranks.size
 
     @property
     def loss_reduction(self) -> str:

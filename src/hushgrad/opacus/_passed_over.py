@@ -6,7 +6,7 @@ sample that training has passed over as a step. Only the way in which the loader
 
 from dataclasses import dataclass, field
 
-from hushgrad._accounting import Phase
+from hushgrad._privacy.accounting import Phase
 
 # Readings before the first step that count as a look at the data, unless the program later passes a sample over.
 _LOOKS = 2

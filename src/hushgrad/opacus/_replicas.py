@@ -11,31 +11,31 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from hushgrad._errors import HushgradError
-from hushgrad._layout import Layout
-from hushgrad._shards import is_dtensor
-from hushgrad._torch_private import after_this_backward_pass
-from hushgrad._trees import leaves
+from hushgrad._core.errors import HushgradError
+from hushgrad._distributed import ParallelStrategy
+from hushgrad._torch.private import after_this_backward_pass
+from hushgrad._torch.shards import is_dtensor
+from hushgrad._torch.trees import leaves
 
 
 class Replicas:
     """DDP's own reducer cannot serve: after a call with no backward pass, it would reduce the next private one."""
 
-    def __init__(self, layout: Layout) -> None:
-        self._layout = layout
+    def __init__(self, strategy: ParallelStrategy) -> None:
+        self._strategy = strategy
         self._is_due = self._may_differ = False
 
     def run(self, forward: Callable[[], Any], averages: bool) -> Any:
         """A backward pass from the result ends with the ranks' gradients averaged, or else is only noted."""
         output = forward()
-        for own in leaves(output).values() if self._layout.ranks.size > 1 else ():
+        for own in leaves(output) if self._strategy.ranks.size > 1 else ():
             if isinstance(own, Tensor) and own.grad_fn:
                 own.register_hook(self._average_at_the_end if averages else self._note)
         return output
 
     def check(self) -> None:
         """All ranks call it, before a batch's first private call."""
-        ranks = self._layout.ranks
+        ranks = self._strategy.ranks
         if not ranks.any(self._may_differ):
             return
         own = [float(weight.detach().double().square().sum()) for weight in self._replicated()]
@@ -58,7 +58,7 @@ class Replicas:
     def _average(self) -> None:
         if not self._is_due:  # each of several outputs asks for it
             return
-        ranks, weights = self._layout.ranks, [own for own in self._replicated() if own.requires_grad]
+        ranks, weights = self._strategy.ranks, [own for own in self._replicated() if own.requires_grad]
         self._is_due = False
         held = ranks.total([own.grad is not None for own in weights])
         sparse = ranks.total([own.grad is not None and own.grad.is_sparse for own in weights])
@@ -71,4 +71,4 @@ class Replicas:
 
     def _replicated(self) -> Iterator[nn.Parameter]:
         """FSDP2 reduces the others."""
-        return (own for own in self._layout.parameters(look_again=False).values() if not is_dtensor(own))
+        return (own for own in self._strategy.parameters(look_again=False).values() if not is_dtensor(own))

@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from hushgrad._clipping import AdaptiveClipping, Clipping, FixedClipping, PerLayerClipping
-from hushgrad._errors import SettingError, check_number
+from hushgrad._core.errors import SettingError, check_number
+from hushgrad._privacy.clipping import AdaptiveClipping, Clipping, FixedClipping, PerLayerClipping
 from hushgrad.opacus._left_out import NO_GRAD_SAMPLE, TENSOR_PARALLEL, refuse_arguments
 
 GHOST_MODES = ("ghost", "ghost_fsdp")
@@ -42,8 +42,10 @@ def clipping_rule(
             )
     if clipping == "per_layer":
         return _per_layer(max_grad_norm, optimizer, parameters), None
-    bound = check_number("max_grad_norm", as_number(max_grad_norm))
-    return FixedClipping(bound) if clipping == "flat" else _adaptive(bound, {**_ADAPTIVE, **options}), bound
+    clipping_norm = check_number("max_grad_norm", as_number(max_grad_norm))
+    return FixedClipping(clipping_norm) if clipping == "flat" else _adaptive(
+        clipping_norm, {**_ADAPTIVE, **options}
+    ), clipping_norm
 
 
 def _per_layer(bounds: Any, optimizer: Optimizer, parameters: Mapping[str, nn.Parameter]) -> Clipping:
@@ -55,11 +57,14 @@ def _per_layer(bounds: Any, optimizer: Optimizer, parameters: Mapping[str, nn.Pa
             f'With clipping="per_layer", give max_grad_norm as a list of {len(held)} bounds: one for each '
             "trainable parameter, in the optimizer's order."
         )
-    checked = [check_number(f"max_grad_norm[{i}]", as_number(bound)) for i, bound in enumerate(bounds)]
+    checked = [
+        check_number(f"max_grad_norm[{i}]", as_number(clipping_norm))
+        for i, clipping_norm in enumerate(bounds)
+    ]
     return PerLayerClipping(dict(zip(held, checked, strict=True)))
 
 
-def _adaptive(bound: float, given: Mapping[str, Any]) -> Clipping:
+def _adaptive(clipping_norm: float, given: Mapping[str, Any]) -> Clipping:
     def number(name: str, **limits: Any) -> float:
         return check_number(name, given[name], **limits)
 
@@ -67,7 +72,7 @@ def _adaptive(bound: float, given: Mapping[str, Any]) -> Clipping:
     ceiling = number("max_clipbound", low=floor, closed=True)
     return AdaptiveClipping(
         # The first step clips to max_grad_norm even where that lies outside the limits.
-        initial_norm=min(max(bound, floor), ceiling),
+        initial_norm=min(max(clipping_norm, floor), ceiling),
         target_quantile=number("target_unclipped_quantile", high=1.0, closed=True),
         learning_rate=number("clipbound_learning_rate", closed=True),
         floor=floor,

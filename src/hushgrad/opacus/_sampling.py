@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils import data
 
-from hushgrad._data import Share, dataset_size, require_distinct, split_sample
-from hushgrad._errors import SettingError
-from hushgrad._layout import Ranks
+from hushgrad._core.errors import SettingError
+from hushgrad._data import RankShard, dataset_size, require_distinct, split_sample
+from hushgrad._distributed import Ranks
 from hushgrad.opacus._accelerate import dealt, is_from_accelerate
-from hushgrad.opacus.utils.uniform_sampler import (
+from hushgrad.opacus._uniform_sampler import (
     DistributedUniformWithReplacementSampler,
     UniformWithReplacementSampler,
 )
@@ -210,10 +210,10 @@ class PoissonBatches(data.Sampler[list[int]]):
                 indices.seed = self._seed("load", draw, part, self.ranks.rank)
                 yield indices
 
-    def _shares(self, sample: NDArray[np.int64]) -> list[Share]:
+    def _shares(self, sample: NDArray[np.int64]) -> list[RankShard]:
         """The program's loop needs a batch even for an empty sample or part, and gets one row of filler."""
         limit = self._limit
         if limit and self._parts:
             limit = max(limit, -(-len(sample) // (self._parts * self.ranks.size)))
         shares = split_sample(sample, self.ranks, limit)
-        return shares + [Share(sample[:0], 1, 0, True)] * ((self._parts or 1) - len(shares))
+        return shares + [RankShard(sample[:0], 1, 0, True)] * ((self._parts or 1) - len(shares))

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from hushgrad._accounting import Phase
-from hushgrad._errors import BudgetExhaustedError, FallbackWarning, HushgradError
-from hushgrad._grads.replay import LoopBatch, Model, as_unknown, holds_data, paused
+from hushgrad._core.errors import BudgetExhaustedError, FallbackWarning, HushgradError
+from hushgrad._per_example.replay import LoopBatch, Model, as_unknown, holds_data, paused
+from hushgrad._privacy.accounting import Phase
+from hushgrad._torch.trees import leaves
 from hushgrad._training import ClippedSum, Provenance, Step, deferred_signals
-from hushgrad._trees import leaves
 from hushgrad.opacus._accountant import Accountant
 from hushgrad.opacus._loader import Handover
 from hushgrad.opacus._passed_over import PassedOver, Reading
@@ -59,9 +59,9 @@ class Session:
     ) -> None:
         self._provenance, self._other_data = provenance, other_data
         self.step, self.model, self.optimizer, self.population = step, model, optimizer, population
-        self.accountant, self.ranks = accountant, step.layout.ranks
+        self.accountant, self.ranks = accountant, step.strategy.ranks
         self.surroundings, self._stray = surroundings, StrayGradients(optimizer)
-        self._replicas = Replicas(step.layout)
+        self._replicas = Replicas(step.strategy)
         self._was_read = False
         self._batch: LoopBatch | None = None
         self._position: BatchPosition | None = None  # of that batch
@@ -72,7 +72,7 @@ class Session:
         self._may_train = False  # whether the batch was read for training
         self._is_as_written, self._warned = True, False  # whether it is what collate_fn gave
         self._was_charged = False  # for any sample that was passed over
-        step.resume(accountant._ledger, step.bound)
+        step.resume(accountant._ledger, step.clipping_norm)
 
     def draw(self) -> tuple[int, Any]:
         """The number and the indices of a sample that has not been drawn before."""
@@ -106,7 +106,7 @@ class Session:
             return None
         position, collated, self._is_as_written = handover
         self._passed_over.handed_over(reading, position.draw, self.step.mechanism.cost(1))
-        reading.evaluates |= not (self.step.layout.module.training and torch.is_grad_enabled())
+        reading.evaluates |= not (self.step.strategy.module.training and torch.is_grad_enabled())
         self._may_train, self._calls = reading.trains or not reading.evaluates, 0
         self._position, self._stray = position, StrayGradients(self.optimizer)
         self._batch = LoopBatch(self.model, collated, position.size > 0, position.largest_size)
@@ -117,8 +117,8 @@ class Session:
     ) -> Any:
         """A call of the model that is not private. One that `has_hooks` and would train only lacks a batch."""
         self.surroundings.before_call(is_private=False)
-        trains = self.step.layout.module.training and torch.is_grad_enabled()
-        given = leaves((args, kwargs)).values()
+        trains = self.step.strategy.module.training and torch.is_grad_enabled()
+        given = list(leaves((args, kwargs)))
         data = [leaf for leaf in given if holds_data(leaf)]
         if torch.is_grad_enabled():
             self._stray.may_be_incidental |= any(getattr(leaf, "requires_grad", False) for leaf in given)
@@ -132,7 +132,7 @@ class Session:
             with suppress(_CannotReplay):
                 return self._without_gradients(args, kwargs)
         # DDP would otherwise wait for this pass's gradients, and reduce those of the next private one.
-        with self.step.layout.unreduced():
+        with self.step.strategy.unreduced():
             run = partial(self._replicas.run, averages=trains and not has_hooks)
             if not data:
                 return run(partial(forward, *args, **kwargs))
@@ -153,7 +153,7 @@ class Session:
         """For one call of the model: for torch's generators, and for those whose draws all examples share."""
         assert self._position
         # A sharded model that skips layers at random must make the same collectives on each rank.
-        rank, draw = 0 if self.step.layout.is_sharded else self.ranks.rank, self._position.draw
+        rank, draw = 0 if self.step.strategy.is_sharded else self.ranks.rank, self._position.draw
         self._calls += 1
         return self.seed("call", draw, self._position.part, self._calls, rank), self.seed(
             "shared", draw, self._calls
@@ -167,7 +167,7 @@ class Session:
         """Samples beyond the budget are free: no step could have been taken on them."""
         ledger, limit = self.accountant._ledger, self.step.limit
         for cost in costs[: None if limit is None else max(0, limit - ledger.steps)]:
-            ledger.record(cost, self.step.bound, False)
+            ledger.record(cost, self.step.clipping_norm, False)
             self._was_charged = True
 
     @property
@@ -223,8 +223,8 @@ class Session:
                 self._stray.check()
                 due = self._passed_over.due_before(self._reading, position.draw)
                 total = self._sum_for(position, pending, len(due))
-                for part in batch.gradients(position.last):
-                    self.step.add(total, part)
+                for gradients in batch.gradients(position.last):
+                    total.add(total.clip(gradients), gradients)
                 if position.last:
                     self.ranks.raise_if_peer_failed()
                     self._charge(due)
@@ -242,13 +242,13 @@ class Session:
 
     def _count_runs_in_weights(self) -> None:
         """Weights may be loaded after `make_private`, too."""
-        self.accountant._found(self._provenance.arrived(self.step.layout), self._other_data)
+        self.accountant._found(self._provenance.arrived(self.step.strategy), self._other_data)
 
     def _finish(self, total: ClippedSum) -> None:
         try:
-            self.step.finish(total)
+            self.step.release(total)
         finally:
-            self._provenance.note(self.step.layout, self.accountant._runs_in_weights())
+            self._provenance.note(self.step.strategy, self.accountant._runs_in_weights())
         if self.step.number == self.step.limit:
             self._provenance.publish()
 
@@ -259,14 +259,14 @@ class Session:
         self.ranks.require_same(
             {
                 "noise_multiplier": step.mechanism.noise_multiplier,
-                "max_grad_norm": step.bound,
+                "max_grad_norm": step.clipping_norm,
                 "the steps taken (every rank must load the checkpoint)": ledger.steps,
                 "the batches passed over (every rank must read the private loader alike)": due,
                 "having loaded a checkpoint": step.ledger is not ledger,
             }
         )
         if step.ledger is not ledger:  # the steps may have gone back, and must not meet their old noise again
-            step.resume(ledger, step.bound)
+            step.resume(ledger, step.clipping_norm)
         if (
             step.limit is not None
             and (undone := ledger.abandoned_steps)

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from torch import Tensor
 from torch.optim import Optimizer
 
-from hushgrad._errors import HushgradError
-from hushgrad._shards import local
-from hushgrad._torch_private import version
+from hushgrad._core.errors import HushgradError
+from hushgrad._torch.private import version
+from hushgrad._torch.shards import local
 
 _CAUSE = (
     "An ordinary backward pass, as under disable_hooks() or from a penalty on the weights, left a gradient that cannot "

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from hushgrad._errors import HushgradError, SettingError
-from hushgrad._torch_private import active_ddp
+from hushgrad._core.errors import HushgradError, SettingError
+from hushgrad._torch.private import active_ddp
 from hushgrad._training import Step
 from hushgrad.opacus import _accelerate, _lightning
 
@@ -19,26 +19,26 @@ class Surroundings:
     """Lightning and Accelerate put a DDP of their own around the private module, and the step reduces in its place."""
 
     def __init__(self, step: Step, check_start: Callable[[], None]) -> None:
-        self._step, self._layout, self._check_start = step, step.layout, check_start
+        self._step, self._strategy, self._check_start = step, step.strategy, check_start
         self._outer: Any = None
         self._has_trained = False
-        self._is_checked = self._layout.ranks.group is not None or not (
-            _lightning.is_lightning_module(self._layout.module) or _accelerate.is_distributed()
+        self._is_checked = self._strategy.ranks.group is not None or not (
+            _lightning.is_lightning_module(self._strategy.module) or _accelerate.is_distributed()
         )
         if self._is_checked:
             check_start()
 
     def before_reading(self, is_prepared: bool) -> None:
         """All processes begin to read a loader, which Accelerate may have prepared."""
-        ranks = self._layout.ranks
+        ranks = self._strategy.ranks
         is_spread = ranks.group is not None
-        group = _lightning.replica_group(self._layout.module, is_spread)
+        group = _lightning.replica_group(self._strategy.module, is_spread)
         group = group or (_accelerate.replica_group(is_spread) if is_prepared else None)
         if group is not None and not is_spread:
             if self._has_trained:
                 raise HushgradError(_TOO_LATE)
             ranks.join(group)
-            self._step.resume(self._step.ledger, self._step.bound)  # all get one key
+            self._step.resume(self._step.ledger, self._step.clipping_norm)  # all get one key
             self._is_checked = False
         if not self._is_checked:
             self._check_start()
@@ -49,9 +49,9 @@ class Surroundings:
         if is_private and not self._has_trained:
             _lightning.refuse_if_spawned()
         if (outer := active_ddp()) is not None and outer is not self._outer:
-            ours = set(map(id, self._layout.module.parameters()))
+            ours = set(map(id, self._strategy.module.parameters()))
             theirs = {id(own) for own in outer.parameters() if own.requires_grad}
-            if theirs <= ours and outer.process_group.size() == self._layout.ranks.size:
+            if theirs <= ours and outer.process_group.size() == self._strategy.ranks.size:
                 self._outer = outer
             elif is_private and theirs & ours and outer.process_group.size() > 1:
                 raise HushgradError(_TOO_LATE)

@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from hushgrad._errors import SettingError
+from hushgrad._core.errors import SettingError
 from hushgrad.opacus._module import session_of
 
 __all__ = ["DifferentiallyPrivateDistributedDataParallel"]

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from hushgrad._state_keys import WANTS_TORCH_KEYS
+from hushgrad._torch.state_keys import WANTS_TORCH_KEYS
 from hushgrad.opacus._layer_states import to_opacus_keys, to_torch_keys
 
 __all__ = ["DPGRU", "DPLSTM", "DPRNN", "DPMultiheadAttention"]

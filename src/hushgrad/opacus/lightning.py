@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from hushgrad._errors import SettingError
+from hushgrad._core.errors import SettingError
 from hushgrad.opacus._lightning import lightning_base
 from hushgrad.opacus._loader import DPDataLoader
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
-from hushgrad._errors import SettingError, check_count, check_number
+from hushgrad._core.errors import SettingError, check_count, check_number
 from hushgrad.opacus._optimizer import DPOptimizer, unwrapped
 
 __all__ = [

@@ -9,8 +9,8 @@ from typing import Any, ClassVar, TypeVar
 
 from torch import nn
 
-from hushgrad._batch_norm import BATCH_NORMS, NarrowGroupNorm, with_layers_of
-from hushgrad._errors import SettingError, check_count
+from hushgrad._core.errors import SettingError, check_count
+from hushgrad._tools.batch_norm import BATCH_NORMS, NarrowGroupNorm, with_layers_of
 from hushgrad.opacus._left_out import refuse_arguments
 from hushgrad.opacus.layers import DPGRU, DPLSTM, DPMultiheadAttention
 

@@ -1,6 +1,6 @@
 """TRL's `SFTTrainer` and `DPOTrainer` with differential privacy: fronts on `hushgrad.hf.Trainer`."""
 
-from hushgrad._extras import require_version as _require
+from hushgrad._core.extras import require_version as _require
 
 _require("transformers", extra="trl", purpose="hushgrad.trl")
 _require("trl", extra="trl", purpose="hushgrad.trl")

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from hushgrad._core.errors import SettingError
 from hushgrad._data import rows_of
-from hushgrad._errors import SettingError
 from hushgrad.trl._losses import PAIR_LOSSES
 
 _PACKING = (

@@ -8,7 +8,6 @@ import torch
 import triton
 from torch import Tensor
 
-from hushgrad._devices import upload
 from hushgrad._kernels import plain
 from hushgrad._kernels.cuda import adam_kernels
 from hushgrad._kernels.cuda.tensor_cores import TritonProducts
@@ -16,6 +15,7 @@ from hushgrad._kernels.formulas import BLOCK
 from hushgrad._kernels.guard import Guard
 from hushgrad._kernels.products.plain import TorchProducts
 from hushgrad._kernels.tasks import Kind, Noise, Task, pack
+from hushgrad._torch.devices import upload
 
 NAME = "triton"
 # ChaCha blocks in one program: one for each thread of four warps.

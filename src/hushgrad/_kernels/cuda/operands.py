@@ -9,8 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from hushgrad._devices import upload
 from hushgrad._kernels.products.windows import Windows
+from hushgrad._torch.devices import upload
 
 # Channels are put last where they then fill whole vectors of this many elements.
 _VECTOR = 16

@@ -16,7 +16,7 @@ from hushgrad._kernels.guard import Guard, WrongResult
 from hushgrad._kernels.products.plain import Factors, TorchProducts, underflow
 from hushgrad._kernels.products.self_check import SelfCheck
 from hushgrad._kernels.products.windows import Windows
-from hushgrad._precision import allows_tf32, product_dtype
+from hushgrad._torch.precision import allows_tf32, product_dtype
 
 # The drift of a Gram sum. On tensor cores each of a term's two factors loses about 1.5e-7 of its size in each
 # addition. Between restarts there are 64 of those, or 128 in TF32; in plain fp32 there are 1,024 smaller ones.

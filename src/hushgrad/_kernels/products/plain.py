@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hushgrad._kernels.products.windows import PATCH_ELEMENTS, Windows
-from hushgrad._precision import product_dtype, round_to_tf32, widen
+from hushgrad._torch.precision import product_dtype, round_to_tf32, widen
 
 # (left [batch, tokens, rows], right [batch, tokens, columns]): example i's gradient is left[i].T @ right[i].
 Factors: TypeAlias = tuple[Tensor, Tensor | Windows]

@@ -13,7 +13,7 @@ from torch import Tensor
 from hushgrad._kernels.guard import WrongResult
 from hushgrad._kernels.products.plain import TorchProducts
 from hushgrad._kernels.products.windows import Windows
-from hushgrad._precision import round_to_tf32
+from hushgrad._torch.precision import round_to_tf32
 
 # Half of what the guarantee allows a squared norm. A result in bf16 has fewer digits than that.
 _TOLERANCE, _BF16_TOLERANCE = 1e-3, 1e-2

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hushgrad._torch_private import is_tracing
+from hushgrad._torch.private import is_tracing
 
 # Patches are copied out for this many elements at a time, so that they are still in cache when read.
 PATCH_ELEMENTS = 1 << 18

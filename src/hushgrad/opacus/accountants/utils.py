@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from hushgrad._accounting import steps_for
-from hushgrad._errors import SettingError, check_number
+from hushgrad._core.errors import SettingError, check_number
+from hushgrad._privacy.accounting import steps_for
 from hushgrad.opacus._accountant import calibrate
 from hushgrad.opacus._left_out import refuse_arguments
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from hushgrad._errors import SettingError, check_count
+from hushgrad._core.errors import SettingError, check_count
 from hushgrad.opacus._lightning import trainer_of
 from hushgrad.opacus._loader import DPDataLoader, private_loader
 from hushgrad.opacus._optimizer import DPOptimizer, unwrapped
@@ -22,7 +22,7 @@ def wrap_data_loader(
         raise SettingError("Give the data_loader and the optimizer that one call of make_private returned.")
     limit = check_count("max_batch_size", max_batch_size)
     own = private_loader(data_loader, session, session.population, limit)
-    module = session.step.layout.module
+    module = session.step.strategy.module
     own._find_trainer = lambda: trainer_of(module) or data_loader._find_trainer()
     return own
 

@@ -1,6 +1,6 @@
 """`PrivacyEngineAdaptiveClipping`."""
 
-from hushgrad._errors import SettingError
+from hushgrad._core.errors import SettingError
 from hushgrad.opacus._engine import PrivacyEngine
 
 __all__ = ["PrivacyEngineAdaptiveClipping"]

@@ -1,0 +1,6 @@
+"""Users' files, as rows and then as the examples of a task. Nothing here imports torch."""
+
+from hushgrad._cli.files.cells import label_of
+from hushgrad._cli.files.examples import ROLES, TASKS, Examples, read_examples
+from hushgrad._cli.files.formats import read_labels, read_rows
+from hushgrad._cli.files.row import InputError, Row, folded

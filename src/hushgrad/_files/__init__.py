@@ -1,6 +1,0 @@
-"""Users' files, as rows and then as the examples of a task. Nothing here imports torch."""
-
-from hushgrad._files.cells import label_of
-from hushgrad._files.examples import ROLES, TASKS, Examples, read_examples
-from hushgrad._files.formats import read_labels, read_rows
-from hushgrad._files.row import InputError, Row, folded

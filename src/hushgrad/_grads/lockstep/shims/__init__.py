@@ -1,5 +1,0 @@
-"""What lets ordinary code run in lockstep. `installed` puts it in force for one pass, on the pass's own thread."""
-
-from hushgrad._grads.lockstep.shims import functions, layers, operators, tensors
-from hushgrad._grads.lockstep.shims.patches import exclusive, installed
-from hushgrad._grads.lockstep.shims.rewriting import Rewriting

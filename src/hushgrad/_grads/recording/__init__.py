@@ -1,1 +1,0 @@
-"""Running a pass while every operation on a trainable parameter is intercepted."""

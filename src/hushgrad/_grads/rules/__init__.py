@@ -1,9 +1,0 @@
-"""One file for each family of operations. Importing it registers its rules."""
-
-import importlib
-import pkgutil
-
-from hushgrad._grads.rules.registry import COMPOSITES, RULES
-
-for _family in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_family.name}")

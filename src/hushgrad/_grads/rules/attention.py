@@ -1,8 +1,0 @@
-"""`nn.MultiheadAttention`, whose functional form is made of operations that have rules."""
-
-import torch.nn.functional as F
-
-from hushgrad._grads.rules.registry import COMPOSITES
-from hushgrad._torch_private import opened
-
-COMPOSITES[F.multi_head_attention_forward] = opened(F.multi_head_attention_forward)

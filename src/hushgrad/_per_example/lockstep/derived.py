@@ -1,0 +1,170 @@
+"""Tensors computed from parameters alone: `1 + weight`, a class token, a position bias, a cast.
+
+Such a tensor is recorded like a parameter where it meets the batch. In the backward pass its
+records are pulled back, one operation at a time, to the parameters that it came from.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from hushgrad._per_example.factors.combining import sum_densely
+from hushgrad._per_example.factors.kinds import Dense, Factors, GhostFactors, Patches, Rows
+from hushgrad._per_example.lookups import rows_of
+from hushgrad._per_example.rules.embedding import looked_up_rows
+from hushgrad._per_example.tape import TrackedParameter, tracked_as
+from hushgrad._torch.private import is_tracing, tree_flatten, tree_unflatten
+
+Shortcut = Callable[[Factors], Factors | None]
+
+_CASTS = frozenset({"to", "type", "type_as", "float", "double", "half", "bfloat16", "contiguous", "clone"})
+
+
+def derive(
+    func: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    mark: Callable[[Tensor, TrackedParameter], None],
+    call: Callable[..., Any] | None = None,
+) -> Any:
+    """Run `func`, through `call` if given, and `mark` each result that depends on a tracked argument with a source."""
+    values, structure = tree_flatten((args, kwargs))
+    tracked, parents, leaves = [], [], []
+    for position, value in enumerate(values):
+        if isinstance(value, Tensor):
+            values[position] = value.detach()
+            if source := tracked_as(value):
+                tracked.append(value)
+                parents.append(source)
+                leaves.append(values[position].requires_grad_())
+    args, kwargs = tree_unflatten(values, structure)
+    # This small graph is differentiated on its own, so activation checkpointing must not take it over.
+    with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+        result = (call or func)(*args, **kwargs)
+
+    names = tuple(sorted({name for parent in parents for name in parent.parameters}))
+    outputs, structure = tree_flatten(result)
+    if not any(isinstance(output, Tensor) and output.requires_grad for output in outputs):
+        return result
+    for position, output in enumerate(outputs):
+        if isinstance(output, Tensor) and output.requires_grad:
+            shortcut = _shortcut(func, args, kwargs, leaves[0], output) if len(leaves) == 1 else None
+            source = TrackedParameter(parents[0].tape, names, is_derived=True)
+            link = _Link(source, output, leaves, parents, shortcut)
+            outputs[position] = _Derive.apply(link, *tracked)  # type: ignore[no-untyped-call]
+            mark(outputs[position], source)
+    return tree_unflatten(outputs, structure)
+
+
+@dataclass(frozen=True)
+class _Link:
+    """One operation of the small graph: `output` was computed from `leaves`, the values of `parents`."""
+
+    source: TrackedParameter
+    output: Tensor
+    leaves: list[Tensor]
+    parents: list[TrackedParameter]
+    shortcut: Shortcut | None
+
+    def pull_back(self) -> None:
+        rest = []
+        for record in self.source.take():
+            if self.shortcut and (moved := self.shortcut(record)):
+                self.parents[0].add(moved)
+            else:
+                rest.append(record)
+        if rest:
+            values = sum_densely(rest).values
+            gradients = values.to(self.output.dtype).reshape(values.shape[0], *self.output.shape)
+            for parent, pulled in zip(self.parents, self.differentiate(gradients, True), strict=True):
+                if pulled is not None:
+                    parent.add(Dense.of(pulled))
+
+    def differentiate(self, gradient: Tensor, batched: bool) -> Sequence[Tensor | None]:
+        pull = partial(torch.autograd.grad, self.output, self.leaves, retain_graph=True)
+        if batched and is_tracing():  # autograd's own batching takes no size that is a symbol
+            return torch.vmap(partial(pull, materialize_grads=True))(gradient)
+        return pull(gradient, allow_unused=True, is_grads_batched=batched)
+
+
+class _Derive(torch.autograd.Function):
+    """Gives a link its place in the backward pass: after all its uses, while FSDP2 holds its weights."""
+
+    @staticmethod
+    def forward(ctx: Any, link: _Link, *tracked: Tensor) -> Tensor:
+        ctx.link = link
+        ctx.set_materialize_grads(False)
+        return link.output.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+        link: _Link = ctx.link
+        link.pull_back()
+        if gradient is None:
+            return (None,) * (1 + len(link.leaves))
+        # A use went unrecorded. Its gradient goes on to the parameters, where the escape check sees it.
+        return None, *link.differentiate(gradient, False)
+
+
+def _shortcut(
+    func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], leaf: Tensor, output: Tensor
+) -> Shortcut | None:
+    """A way to pull records back that keeps their ghost form, where the operation has one."""
+    if func is F.embedding and not kwargs.get("scale_grad_by_freq"):
+        return lambda record: _through_lookup(record, args[0], leaf, kwargs.get("padding_idx"))
+    if func is rows_of:
+        return lambda record: _through_fetch(record, args[1].ids, len(leaf))
+    if func.__name__ in _CASTS and output.device == leaf.device:
+        return lambda record: record
+    if output.untyped_storage() is not leaf.untyped_storage() or output.dtype != leaf.dtype:
+        return None
+    start = int(output.storage_offset() - leaf.storage_offset())
+    if output.is_contiguous() and leaf.is_contiguous():
+        return lambda record: _through_window(record, start, leaf.numel() - start - output.numel())
+    if leaf.dim() == 2 and (start, output.shape, output.stride()) == (0, leaf.T.shape, leaf.T.stride()):
+        return lambda record: _through_transpose(record, output.shape)
+    return None
+
+
+def _through_lookup(record: Factors, ids: Tensor, table: Tensor, padding_idx: int | None) -> Factors:
+    values = record.dense().values
+    vectors = values.reshape(values.shape[0], ids.numel(), table.shape[1])
+    return looked_up_rows(ids.reshape(1, -1).expand(values.shape[0], -1), vectors, len(table), padding_idx)
+
+
+def _through_fetch(record: Factors, ids: Tensor, height: int) -> Factors:
+    if not isinstance(record, Rows):
+        values = record.dense().values
+        return Rows.of(ids.expand(len(values), -1), values.unflatten(1, (len(ids), -1)), height)
+    return replace(record, ids=ids[record.ids], height=height)
+
+
+def _through_window(record: Factors, before: int, after: int) -> Factors | None:
+    """The output is its parent without the first `before` and the last `after` elements."""
+    if before == after == 0:
+        return record
+    if not isinstance(record, GhostFactors | Patches | Rows):
+        return Dense(F.pad(record.dense().values, (before, after)))
+    if isinstance(record, Patches):
+        record = record.outer()
+    width = record.split[1]
+    if before % width or after % width:
+        return None
+    if isinstance(record, Rows):
+        return replace(
+            record, ids=record.ids + before // width, height=record.height + (before + after) // width
+        )
+    return GhostFactors(F.pad(record.left, (before // width, after // width)), record.right)
+
+
+def _through_transpose(record: Factors, shape: torch.Size) -> Factors | None:
+    return (
+        GhostFactors(record.right, record.left)
+        if isinstance(record, GhostFactors) and record.split == shape
+        else None
+    )

@@ -1,0 +1,123 @@
+"""`matmul` and `einsum` with parameters among their operands."""
+
+import math
+import string
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from hushgrad._per_example.causes import Remedy, Unsupported
+from hushgrad._per_example.factors.kinds import Dense, Factors, GhostFactors
+from hushgrad._per_example.rules.registry import COMPOSITES, rule, spellings
+from hushgrad._per_example.tape import OperatorContext, autocast_input, is_tracked, plain
+from hushgrad._torch.precision import product_dtype
+
+
+@rule(*spellings("matmul", "__matmul__", "mm", "bmm", "mv"))
+def _matmul(context: OperatorContext, input: Tensor, other: Tensor) -> Tensor:
+    first, second = "...ij" if input.dim() > 1 else "j", "...jk" if other.dim() > 1 else "j"
+    result = "..." + "i" * (input.dim() > 1) + "k" * (other.dim() > 1)
+    operands = _cast([input, other])
+    return _tap(context, f"{first},{second}->{result}", operands, plain(operands[0]) @ plain(operands[1]))
+
+
+@rule(torch.einsum)
+def _einsum(context: OperatorContext, equation: str, *given: Any) -> Tensor:
+    operands = _cast(given[0] if isinstance(given[0], list | tuple) else given)
+    return _tap(context, equation, operands, torch.einsum(equation, *map(plain, operands)))
+
+
+def _bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    pairs = (input1[..., :, None] * input2[..., None, :]).flatten(-2)
+    return F.linear(pairs, weight.flatten(1), bias)
+
+
+COMPOSITES[F.bilinear] = _bilinear
+
+
+def _cast(operands: Sequence[Tensor]) -> list[Tensor]:
+    return [operand if is_tracked(operand) else autocast_input(operand) for operand in operands]
+
+
+def _tap(context: OperatorContext, equation: str, operands: Sequence[Tensor], output: Tensor) -> Tensor:
+    terms, result, spare = _spell_out(equation, [operand.dim() for operand in operands])
+    tracked = [position for position, operand in enumerate(operands) if is_tracked(operand)]
+    # An operand is needed for the gradients of the others only.
+    needed = [position for position in range(len(operands)) if tracked != [position]]
+    examples = result[0]
+
+    def factors_of(position: int, shape: torch.Size, gradient: Tensor, *saved: Tensor) -> Factors:
+        factors = [(result, gradient)]
+        factors += [(terms[i], tensor) for i, tensor in zip(needed, saved, strict=True) if i != position]
+        # A dimension of size 1 is broadcast, so its letter is summed over like any other.
+        own = "".join(letter for letter, size in zip(terms[position], shape, strict=True) if size != 1)
+        factors = [_by_example(context, term, tensor, examples, spare) for term, tensor in factors]
+        present = {letter for term, _ in factors for letter in term}
+        if examples in own or len(set(own)) < len(own) or not present.issuperset(own):
+            raise Unsupported(
+                f"is used by {context.site.operation} in a form that has no rule ({equation})",
+                Remedy.ADD_RULE,
+            )
+        return _outer(own, factors, spare) or _dense(own, factors, spare)
+
+    shapes = {i: operands[i].shape for i in tracked}
+    saved, tensors = [operands[i] for i in needed], [operands[i] for i in tracked]
+    return context.on_backward(
+        output, saved, tensors, lambda *given: [factors_of(*own, *given) for own in shapes.items()]
+    )
+
+
+def _spell_out(equation: str, ranks: Sequence[int]) -> tuple[list[str], str, str]:
+    """One letter for each dimension of the operands and the result, and a letter that is not in use."""
+    inputs, arrow, result = equation.replace(" ", "").partition("->")
+    spare, *free = [letter for letter in string.ascii_letters if letter not in equation]
+    terms = inputs.split(",")
+    hidden = [rank - len(term.replace("...", "")) for term, rank in zip(terms, ranks, strict=True)]
+    dots = "".join(free[: max(hidden)])
+    if not arrow:
+        result = "..." + "".join(sorted(c for c in inputs if c.isalpha() and inputs.count(c) == 1))
+    terms = [
+        term.replace("...", dots[len(dots) - count :]) for term, count in zip(terms, hidden, strict=True)
+    ]
+    return terms, result.replace("...", dots), spare
+
+
+def _by_example(
+    context: OperatorContext, term: str, tensor: Tensor, examples: str, spare: str
+) -> tuple[str, Tensor]:
+    """Give the examples a leading dimension of their own, named `spare`, and drop dimensions of size 1."""
+    if examples in term and tensor.shape[dim := term.index(examples)] != 1:
+        tensor = tensor.unflatten(dim, (context.batch, -1)).movedim(dim, 0)
+    else:
+        tensor = tensor.expand(context.batch, *tensor.shape)
+    kept = [dim for dim in range(len(term)) if tensor.shape[dim + 1] != 1]
+    return spare + "".join(term[dim] for dim in kept), tensor.reshape(
+        -1, *(tensor.shape[d + 1] for d in kept)
+    )
+
+
+def _outer(own: str, factors: list[tuple[str, Tensor]], spare: str) -> GhostFactors | None:
+    """The ghost form, if the parameter's first letters come from one factor and the rest from the other."""
+    if len(factors) != 2:
+        return None
+    for (left_term, left), (right_term, right) in (factors, factors[::-1]):
+        tokens = "".join(letter for letter in left_term[1:] if letter not in own)
+        cut = len(left_term) - 1 - len(tokens)
+        left_order, right_order = spare + tokens + own[:cut], spare + tokens + own[cut:]
+        if sorted(left_term) == sorted(left_order) and sorted(right_term) == sorted(right_order):
+            left = left.permute([left_term.index(letter) for letter in left_order])
+            right = right.permute([right_term.index(letter) for letter in right_order])
+            count = math.prod(left.shape[1 : 1 + len(tokens)])
+            return GhostFactors(
+                left.reshape(left.shape[0], count, -1), right.reshape(left.shape[0], count, -1)
+            )
+    return None
+
+
+def _dense(own: str, factors: list[tuple[str, Tensor]], spare: str) -> Dense:
+    dtype = product_dtype(*(tensor for _, tensor in factors))
+    equation = ",".join(term for term, _ in factors) + "->" + spare + own
+    return Dense.of(torch.einsum(equation, *(tensor.to(dtype) for _, tensor in factors)))

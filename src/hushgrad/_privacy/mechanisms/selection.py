@@ -1,0 +1,80 @@
+"""What a command learns of the data before it plans its run: the size and the label names, both with noise."""
+
+import math
+from collections import Counter
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, replace
+from statistics import NormalDist
+
+import numpy as np
+
+from hushgrad._privacy.accounting import Phase, Spending, least_noise
+from hushgrad._privacy.mechanisms.keys import Keys
+from hushgrad._privacy.mechanisms.scalars import noised
+
+_SIZE_SHARE = 0.01  # of ε
+_LABEL_SHARE, _LABEL_DELTA_SHARE = 0.02, 0.1  # of σ⁻², and of δ
+# However large ε is, a label that only a few dozen hold is not worth publishing: it cannot be learnt.
+_LEAST_LABEL_NOISE = 5.0
+# In a dataset of less than this many thresholds, hardly two labels would pass. There they get a larger share.
+_SMALL, _LABEL_SHARE_IF_SMALL = 4, 0.2
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The noise of the two releases. Without `label_noise`, no labels are selected."""
+
+    size_epsilon: float
+    label_noise: float = 0.0
+    label_delta: float = 0.0
+
+    @staticmethod
+    def within(epsilon: float) -> "Selection":
+        return Selection(_SIZE_SHARE * epsilon)
+
+    def with_labels(self, epsilon: float, delta: float, noised_size: int) -> "Selection":
+        whole = least_noise(epsilon, delta, 1.0, 1)  # the noise of one count that took all the budget
+        noise = math.hypot(whole / math.sqrt(_LABEL_SHARE), _LEAST_LABEL_NOISE)
+        usual = replace(self, label_noise=noise, label_delta=_LABEL_DELTA_SHARE * delta)
+        if noised_size >= _SMALL * usual.threshold:
+            return usual
+        return replace(usual, label_noise=whole / math.sqrt(_LABEL_SHARE_IF_SMALL))
+
+    @property
+    def spending(self) -> Spending:
+        phases = (Phase(self.label_noise, 1.0, 1),) if self.label_noise else ()
+        return Spending(phases, self.size_epsilon, self.label_delta)
+
+    @property
+    def threshold(self) -> float:
+        """A count of 1 passes it with a chance of at most `label_delta`, even once `noised` has rounded it."""
+        return 1 + self.label_noise * (2**-10 - NormalDist().inv_cdf(self.label_delta))
+
+    @property
+    def least_size(self) -> int:
+        """The scale of the size's noise, below which no size can be told."""
+        return math.ceil(1 / self.size_epsilon)
+
+    def noised_size(self, size: int, keys: Keys) -> int:
+        """With discrete Laplace noise. Its ε is pure, so a plan may follow it."""
+        from hushgrad._kernels import random_words
+
+        uniform = ((random_words(keys.sampling, 0, 2) >> np.uint64(11)) + 1.0) * 2.0**-53  # in (0, 1]
+        up, down = np.floor(-np.log(uniform) / self.size_epsilon)
+        return max(size + int(up) - int(down), self.least_size)
+
+    def labels(self, counts: Counter[str], keys: Keys) -> list[str]:
+        """Those whose noised count passes the threshold, in the order of their names. Each unit counts once."""
+        return [
+            label
+            for stream, label in enumerate(sorted(counts))
+            if noised(counts[label], self.label_noise, keys, 0, stream) > self.threshold
+        ]
+
+
+def label_counts(labels: Iterable[str], owners: Iterable[Hashable]) -> Counter[str]:
+    """Each owner counts for one label: their most frequent, or of several such the first by name."""
+    of_owner: dict[Hashable, Counter[str]] = {}
+    for label, owner in zip(labels, owners, strict=True):
+        of_owner.setdefault(owner, Counter())[label] += 1
+    return Counter(max(sorted(counts), key=counts.__getitem__) for counts in of_owner.values())

@@ -1,3 +1,0 @@
-"""Embedding tables that are sharded or lazily noised. A run without them never comes here."""
-
-from hushgrad._tables.update import TableUpdate

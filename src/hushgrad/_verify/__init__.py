@@ -1,3 +1,0 @@
-"""`verify`: the private step's gradients on some examples, held against a loop over them."""
-
-from hushgrad._verify.check import verify
