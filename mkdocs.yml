@@ -3,29 +3,26 @@ theme: readthedocs
 
 nav:
   - Home: index.md
-  - Fine-tuning with one command: finetuning.md
-  - Choosing settings: choosing-settings.md
-  - The guarantee: guarantee.md
-  - Evidence: evidence.md
-  - The privacy report: privacy-report.md
-  - Correlated noise: correlated-noise.md
-  - A private loss and scores: private-scores.md
-  - Several runs: several-runs.md
-  - Recipes: recipes.md
-  - Supported models: supported-models.md
-  - Compiling: compiling.md
-  - Distributed training: distributed.md
-  - Recommendation models: recommendation.md
-  - FusedAdam: fused-adam.md
-  - Coming from Opacus: opacus.md
-  - Lightning: lightning.md
-  - Accelerate: accelerate.md
-  - Hugging Face: hugging-face.md
-  - TRL: trl.md
-  - Examples: examples.md
-  - Reference: reference.md
-  - Benchmarks: benchmarks.md
-  - Architecture: architecture.md
+  - Start:
+      - Tutorial: tutorial.md
+      - Choosing settings: choosing-settings.md
+      - Fine-tuning with one command: finetuning.md
+      - Coming from Opacus: opacus.md
+      - Hugging Face and TRL: hugging-face.md
+      - Examples and recipes: recipes.md
+  - Privacy:
+      - The guarantee: guarantee.md
+      - The privacy report: privacy-report.md
+      - Correlated noise: correlated-noise.md
+  - Models and machines:
+      - Supported models: supported-models.md
+      - Speed and memory: speed-and-memory.md
+      - Distributed training: distributed.md
+      - Recommendation models: recommendation.md
+  - Look up:
+      - Reference: reference.md
+      - Benchmarks: benchmarks.md
+      - Architecture: architecture.md
 
 validation:
   omitted_files: warn
