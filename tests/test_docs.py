@@ -1,5 +1,6 @@
 """Each page's Python blocks run in order, and its links lead somewhere."""
 
+import inspect
 import re
 from pathlib import Path
 
@@ -46,3 +47,22 @@ def test_the_reference_has_every_public_name():
         r"^::: hushgrad\.(\w+)", (ROOT / "docs/reference.md").read_text("utf-8"), re.MULTILINE
     )
     assert set(hushgrad.__all__) - set(listed) == {"__version__"}
+
+
+def section(page, heading):
+    return (ROOT / "docs" / page).read_text("utf-8").split(f"\n## {heading}\n")[1].split("\n## ")[0]
+
+
+def test_the_reference_lists_the_trainers_arguments_and_defaults():
+    table = section("reference.md", "PrivateTrainer's arguments").split("| Argument |")[1].split("\n\n")[0]
+    rows = re.findall(r"^\| `(\w+)` \|(.*?)\|", table, re.MULTILINE)
+    assert [(name, default.strip(" `").replace('"', "'")) for name, default in rows] == [
+        (name, "" if argument.default is argument.empty else repr(argument.default))
+        for name, argument in inspect.signature(hushgrad.PrivateTrainer).parameters.items()
+    ]
+
+
+def test_the_guarantees_reading_list_exists():
+    paths = re.findall(r"`([\w/]+(?:/|\.py))`", section("guarantee.md", "The files that enforce it"))
+    paths.remove("src/hushgrad/")
+    assert paths and [path for path in paths if not (ROOT / "src/hushgrad" / path).exists()] == []
