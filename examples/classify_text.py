@@ -1,4 +1,4 @@
-"""Fine-tune a pretrained Hugging Face classifier privately on a file of labelled text.
+"""Fine-tune a pretrained Hugging Face classifier privately on a CSV file of labelled text.
 
     python examples/classify_text.py --data reviews.csv --labels negative positive --epsilon 8
 
@@ -17,12 +17,11 @@ import time
 
 import torch
 import torch.nn.functional as F
-from _shared import load_pretrained, positive, read_labelled, run, tokenize
+from _shared import InputError, load_pretrained, positive, read_labelled, run, tokenize
 from tqdm.auto import trange
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import hushgrad
-from hushgrad._cli.files import InputError, label_of
 
 
 def parse_arguments(argv):
@@ -30,12 +29,12 @@ def parse_arguments(argv):
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("--data", required=True, help="CSV, TSV, JSON, Parquet, or lines of a number, a space and the text")
+    add("--data", required=True, help="a CSV file with a header")
     add("--eval-data", help="a file to measure accuracy on (default: a tenth of --data, held out)")
-    add("--text-column", help="default: the one called text, sentence, review or the like")
-    add("--label-column", help="default: the one called label, class, category or the like")
+    add("--text-column", default="text", help="default: text")
+    add("--label-column", default="label", help="default: label")
     add("--encoding", help="of the files (default: UTF-8)")
-    add("--labels", nargs="+", type=label_of, help="the label names (default: those found in --data)")
+    add("--labels", nargs="+", help="the label names (default: those found in --data)")
     add("--model", default="sentence-transformers/all-MiniLM-L6-v2", help="a name on the Hub, or a folder")
     add("--output", help="a folder to save the model in")
     add("--epsilon", type=positive(float), help="default: 8")
@@ -67,7 +66,7 @@ def read_data(args):
         )
     for path, rows in ((args.data, train), (args.eval_data, held_out)):
         if stray := next((row for row in rows if row.label not in names), None):
-            raise InputError(f"{path}: {stray.place} has the label {stray.label!r}, not one of {names}.")
+            raise InputError(f"{path}: line {stray.line} has the label {stray.label!r}, not one of {names}.")
     if not (args.labels or args.no_privacy):
         print("The label names come from the data, outside the guarantee. See --labels.", file=sys.stderr)
     if not held_out:
@@ -85,8 +84,10 @@ def read_data(args):
 
 
 def encode(rows, names, tokenizer, max_length):
-    ids = tokenize(tokenizer, [row.text for row in rows], max_length)
-    items = [{"input_ids": own, "labels": names.index(row.label)} for own, row in zip(ids, rows, strict=True)]
+    encoded = tokenize(tokenizer, [row.text for row in rows], max_length)
+    items = [
+        {"input_ids": ids, "labels": names.index(row.label)} for ids, row in zip(encoded, rows, strict=True)
+    ]
     # A batch keeps the dataset's order, so this gives each micro-batch texts of like length, and
     # little padding. Poisson sampling takes no notice of order.
     return sorted(items, key=lambda item: len(item["input_ids"]))

@@ -3,8 +3,7 @@
     torchrun --standalone --nproc-per-node 2 examples/finetune_lm.py \\
         --data train.txt --eval-data held-out.txt --layout fsdp --lora 8 --checkpoint run
 
-One non-blank line, or one row of a table, is the unit of privacy. A chat goes through the model's chat template,
-and is learnt whole. For people as the unit, or to learn only the answers, use `hushgrad finetune`.
+One non-blank line is the unit of privacy. For tables, chats or people as the unit, use `hushgrad finetune`.
 The same command resumes from --checkpoint, under any layout and any number of processes.
 """
 
@@ -17,7 +16,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from _shared import load_pretrained, positive, run, tokenize
+from _shared import InputError, load_pretrained, opened, positive, run, tokenize
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
@@ -25,8 +24,8 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hushgrad
-from hushgrad._cli.files import InputError, read_examples
-from hushgrad._cli.finetune import IGNORE, render
+
+IGNORE = -100  # the label of padding
 
 
 def parse_arguments(argv):
@@ -34,7 +33,7 @@ def parse_arguments(argv):
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("--data", required=True, help="lines of text, or a file with a text or a messages column")
+    add("--data", required=True, help="a text file with one example on each line")
     add("--eval-data", required=True, help="held-out text; its perplexity is outside the guarantee")
     add("--eval-lines", type=positive(int), help="use only this many of its lines, evenly spaced")
     add("--encoding", help="of the files (default: UTF-8)")
@@ -63,8 +62,13 @@ def parse_arguments(argv):
 
 
 def read_texts(path, tokenizer, args, limit=None):
-    rows = read_examples(path, ("chat", "text"), encoding=args.encoding).rows
-    texts = [row.get("text") or render(tokenizer, row["messages"]) for row in rows]
+    """Return the token ids of each non-blank line, or of `limit` evenly spaced ones."""
+    if Path(path).suffix.lower() in (".csv", ".tsv", ".json", ".jsonl", ".parquet"):
+        raise InputError(f"{path} is not plain text. For tables and chats, use `hushgrad finetune`.")
+    with opened(path, args.encoding) as file:
+        texts = [line.strip() for line in file if line.strip()]
+    if not texts:
+        raise InputError(f"{path} has no text.")
     if limit and limit < len(texts):
         texts = [texts[index * len(texts) // limit] for index in range(limit)]
     # In order of length, the held-out batches have little padding.
@@ -121,7 +125,7 @@ def perplexity(model, examples, size, device):
     totals = torch.zeros(2, dtype=torch.float64, device=device)
     model.eval()
     for start in range(0, len(examples), size * ranks):
-        # Under FSDP2 every rank must join every forward pass, so one with no share runs an empty text.
+        # Under FSDP2 every rank must join every forward pass, so one with no examples runs an empty text.
         labels = collate(examples[start + rank : start + size * ranks : ranks] or [[]]).to(device)
         tokens = (labels[:, 1:] != IGNORE).sum(1)
         totals += torch.stack([(loss_fn(model, labels) * tokens).sum(), tokens.sum()])
@@ -174,7 +178,7 @@ def finetune(args, device):
     wall, cpu = time.perf_counter(), time.process_time()
     for _ in trainer:
         step = trainer.steps_taken
-        say(f"step {step}/{trainer.total_steps}: bound {trainer.max_norm:.3g}")
+        say(f"step {step}/{trainer.total_steps}: clipping norm {trainer.max_norm:.3g}")
         leaving = step in (args.stop_after, trainer.total_steps)
         if args.checkpoint and (leaving or step % args.save_every == 0):
             trainer.save(args.checkpoint)

@@ -2,18 +2,18 @@
 
     torchrun --standalone --nproc-per-node 2 examples/movielens.py --data ratings.csv --schedule stash
 
-The file is CSV, TSV or JSON Lines, with a user, an item and a rating in each row. One rating is the unit of
+The file is CSV with a header, and has a user, an item and a rating in each row. One rating is the unit of
 privacy, or with --per-person one user. The RMSE is on a held-out tenth, and is outside the guarantee.
 """
 
 import argparse
 import math
+import re
 import zlib
 
 import torch
 import torch.distributed as dist
-from _ratings import read_ratings
-from _shared import positive, run
+from _shared import InputError, positive, read_csv, run
 from torch import nn
 from torch.utils.data import TensorDataset
 
@@ -28,8 +28,8 @@ def parse_arguments(argv):
     )
     add = parser.add_argument
     add("--data", required=True)
-    for role in ("user", "item", "rating"):
-        add(f"--{role}-column")
+    for role, name in {"user": "userId", "item": "movieId", "rating": "rating"}.items():
+        add(f"--{role}-column", default=name, help=f"default: {name}")
     add("--encoding", help="of the file (default: UTF-8)")
     add(
         "--schedule",
@@ -61,6 +61,15 @@ def parse_arguments(argv):
     return args
 
 
+def read_ratings(path, columns, encoding=None):
+    """Return the users, the items and the ratings, from the three `columns` in that order."""
+    lines, users, items, ratings = zip(*read_csv(path, columns, encoding), strict=True)
+    for line, rating in zip(lines, ratings, strict=True):
+        if not re.fullmatch(r"[+-]?\d{1,9}(\.\d*)?", rating):
+            raise InputError(f"{path}: line {line} has the rating {rating!r}. Give a number such as 3.5.")
+    return users, items, list(map(float, ratings))
+
+
 class RatingModel(nn.Module):
     """Each table's first column is a bias. The others meet in a dot product, and then in a small network."""
 
@@ -82,7 +91,7 @@ class RatingModel(nn.Module):
 
 
 def hashed(names, rows):
-    """A list of the ids in the file would itself be private. A hash needs none."""
+    """Hash each id to a table row, [ids, 1]. A list of the ids in the file would itself be private."""
     return torch.tensor([[zlib.crc32(name.encode()) % rows] for name in names])
 
 
@@ -126,7 +135,7 @@ def train_ordinarily(args, model, optimizer, schedule, dataset, rank, ranks):
 
 def main(argv=None):
     args = parse_arguments(argv)
-    columns = {role: getattr(args, f"{role}_column") for role in ("user", "item", "rating")}
+    columns = [args.user_column, args.item_column, args.rating_column]
     users, items, ratings = read_ratings(args.data, columns, args.encoding)
     if dist.is_torchelastic_launched():
         dist.init_process_group("gloo")

@@ -11,12 +11,11 @@ import time
 from pathlib import Path
 
 import torch
-from _shared import load_pretrained, positive, read_labelled, run, tokenize
+from _shared import InputError, load_pretrained, positive, read_labelled, run, tokenize
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, TrainingArguments
 
 import hushgrad.hf
-from hushgrad._cli.files import InputError, label_of
 
 
 def parse_arguments(argv):
@@ -24,12 +23,12 @@ def parse_arguments(argv):
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("--data", required=True, help="CSV, TSV, JSON, Parquet, or lines of a number, a space and the text")
+    add("--data", required=True, help="a CSV file with a header")
     add("--eval-data", required=True, help="a held-out file; its accuracy is outside the guarantee")
-    add("--labels", required=True, nargs="+", type=label_of, help="the label names")
+    add("--labels", required=True, nargs="+", help="the label names")
     add("--output", required=True, type=Path, help="a folder for the checkpoints, the adapter and the report")
-    add("--text-column", help="default: the one called text, sentence, review or the like")
-    add("--label-column", help="default: the one called label, class, category or the like")
+    add("--text-column", default="text", help="default: text")
+    add("--label-column", default="label", help="default: label")
     add("--encoding", help="of the files (default: UTF-8)")
     add("--model", default="sentence-transformers/all-MiniLM-L6-v2", help="a name on the Hub, or a folder")
     add("--rank", type=positive(int), default=8, help="of the adapters")
@@ -51,10 +50,13 @@ def parse_arguments(argv):
 def read_examples(path, tokenizer, args):
     rows = read_labelled(path, args)
     if stray := next((row for row in rows if row.label not in args.labels), None):
-        raise InputError(f"{path}: {stray.place} has the label {stray.label!r}, not one of {args.labels}.")
-    ids = tokenize(tokenizer, [row.text for row in rows], args.max_length)
+        raise InputError(
+            f"{path}: line {stray.line} has the label {stray.label!r}, not one of {args.labels}."
+        )
+    encoded = tokenize(tokenizer, [row.text for row in rows], args.max_length)
     items = [
-        {"input_ids": own, "label": args.labels.index(row.label)} for own, row in zip(ids, rows, strict=True)
+        {"input_ids": ids, "label": args.labels.index(row.label)}
+        for ids, row in zip(encoded, rows, strict=True)
     ]
     # A batch keeps the dataset's order, so each micro-batch gets texts of like length, and little padding.
     return sorted(items, key=lambda item: len(item["input_ids"]))

@@ -1,16 +1,13 @@
-import json
 import re
 import subprocess
 import sys
 
 import movielens
 import pytest
-from _ratings import read_ratings
+from _shared import InputError
 from support.ranks import environment
 
-from hushgrad._cli.files import InputError
-
-COLUMNS = dict.fromkeys(["user", "item", "rating"])
+COLUMNS = ["user", "item", "rating"]
 SMALL = [
     "--rows",
     "256",
@@ -57,32 +54,29 @@ def test_two_ranks_under_torchrun_equal_one_process(data):
     assert float(re.search(r"RMSE (\S+)", done.stdout)[1]) == pytest.approx(movielens.main(options), abs=1e-3)
 
 
-@pytest.mark.parametrize(
-    "text",
-    [
-        "\ufeffUser;Movie;Rating\r\n07;a;3,5\r\n\r\n;;\r\nNA;b;1\r\n",
-        "\nrating\tuser_id\titem\n3.5\t07\ta\n1\tNA\tb",
-        "\n".join(
-            json.dumps({"user": u, "item": i, "score": r}) for u, i, r in [("07", "a", 3.5), ("NA", "b", 1)]
-        ),
-    ],
-)
-def test_files_are_read_as_people_save_them(tmp_path, text):
-    (tmp_path / "file").write_bytes(text.encode())
-    assert read_ratings(tmp_path / "file", COLUMNS) == (["07", "NA"], ["a", "b"], [3.5, 1.0])
+def test_ids_are_read_as_they_are_written(tmp_path):
+    (tmp_path / "file").write_bytes("\ufeffrating,item,user\r\n3.5,a,07\r\n\r\n1,b,NA\r\n".encode())
+    assert movielens.read_ratings(tmp_path / "file", COLUMNS) == (("07", "NA"), ("a", "b"), [3.5, 1.0])
 
 
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("user,item,rating\n1,2,good", "line 2 has user"),
-        ("user,item,rating\n1,2,3\n1,2", "line 3 has 2 cells"),
-        ("user,item,rating\n1,2,3,5", "line 2 has 4 cells"),
-        ("user,item,rating,score\n1,2,3,4", "2 columns could be the rating"),
-        ("user,item,rating\n", "no examples"),
+        ("user,item,rating\n1,2,good", "line 2 has the rating 'good'"),
+        ("user,item,rating\n1,2,nan", "line 2 has the rating 'nan'"),
+        ("user,item,rating\n1,,3", "line 2 has no item"),
+        ("user,item,rating\n1,2,3\n1,2", "line 3 does not have the header's 3 cells"),
+        ("user,item,rating\n1,2,3,5", "line 2 does not have the header's 3 cells"),
+        ('user,item,rating\n1,"2,3\n1,2,3', "unexpected end of data"),
+        ("user,item,rating,rating\n1,2,3,4", "header has each of"),
+        ("user;item;rating\n1;2;3", "but it has .'user;item;rating'."),
+        ("user,item,rating\né,2,3", "Check --encoding"),
+        ("user,item,rating\n", "no rows"),
+        (None, "No such file"),
     ],
 )
-def test_a_file_that_would_need_a_guess_is_refused(tmp_path, text, message):
-    (tmp_path / "file").write_text(text)
+def test_a_bad_file_is_refused_with_the_cause(tmp_path, text, message):
+    if text is not None:
+        (tmp_path / "file").write_text(text, "cp1252")
     with pytest.raises(InputError, match=message):
-        read_ratings(tmp_path / "file", COLUMNS)
+        movielens.read_ratings(tmp_path / "file", COLUMNS)

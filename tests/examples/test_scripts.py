@@ -1,6 +1,5 @@
 """The example programs, end to end, on tiny models that are built here."""
 
-import json
 import math
 import os
 import random
@@ -17,12 +16,11 @@ import pytest
 import torch
 import trainer_lora
 import transformers
+from _shared import InputError
 from safetensors.torch import load_file
-from support import chats
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import hushgrad
-from hushgrad._cli.files import InputError
 
 WORDS = ["[PAD]", "[UNK]", "good", "bad", *"abcdefgh"]
 
@@ -52,9 +50,9 @@ def reviews(tmp_path):
     save_with_tokenizer(transformers.BertModel(config), tmp_path / "bert")
     rng = random.Random(0)
     rows = [
-        f"{word} {' '.join(rng.choices(WORDS[4:], k=rng.randint(0, 4)))};{word}" for word in WORDS[2:4] * 200
+        f"{word} {' '.join(rng.choices(WORDS[4:], k=rng.randint(0, 4)))},{word}" for word in WORDS[2:4] * 200
     ]
-    (tmp_path / "reviews.csv").write_text("\r\n".join(["Review;Label", *rows]), encoding="utf-8-sig")
+    (tmp_path / "reviews.csv").write_text("\r\n".join(["text,label", *rows]), encoding="utf-8-sig")
     settings = "--batch-size 100 --micro-batch-size 64 --epochs 5 --lr 0.02 --seed 0"
     return ["--model", str(tmp_path / "bert"), "--data", str(tmp_path / "reviews.csv"), *settings.split()]
 
@@ -81,6 +79,7 @@ def test_only_the_last_layers_train(reviews, tmp_path):
     ("options", "cause"),
     [
         ("--labels good neutral", "line 3 has the label 'bad'"),
+        ("--text-column review", "header has each of .'review', 'label'."),
         ("--batch-size 401", "--batch-size below"),
         ("--train-layers 2", "has 1 blocks"),
     ],
@@ -93,7 +92,7 @@ def test_the_classifier_refuses_data_that_does_not_fit(reviews, options, cause):
 def test_the_trainer_example_resumes_after_an_interrupt(reviews, tmp_path, capsys, monkeypatch):
     settings = "--labels bad good --accumulation 2 --micro-batch-size 50 --epochs 5 --lr 0.05 --seed 0"
     held_out = tmp_path / "held-out.csv"
-    held_out.write_text(re.sub(";(?=good|bad)", " unknown;", Path(reviews[3]).read_text("utf-8")), "utf-8")
+    held_out.write_text(re.sub(",(?=good|bad)", " unknown,", Path(reviews[3]).read_text("utf-8")), "utf-8")
     options = [*reviews[:4], f"--eval-data={held_out}", *settings.split()]
     trainer_lora.main([*options, f"--output={tmp_path / 'whole'}"])
     whole = capsys.readouterr().out
@@ -138,11 +137,13 @@ def test_perplexity_is_per_token_and_ignores_padding():
     assert finetune_lm.perplexity(model, [*examples, [3]], 3, "cpu") == pytest.approx(math.exp(total / 7))
 
 
-def test_a_chat_file_is_read_through_the_template(tmp_path):
-    (tmp_path / "chats.jsonl").write_text(json.dumps({"messages": chats.turns("a b", "c")}))
-    tokenizer, args = chats.tokenizer(), SimpleNamespace(encoding=None, max_length=32)
-    [ids] = finetune_lm.read_texts(tmp_path / "chats.jsonl", tokenizer, args)
-    assert tokenizer.decode(ids) == "user: a b [END] assistant: c [END]"
+@pytest.mark.parametrize(
+    ("name", "text", "cause"), [("chats.jsonl", "{}", "not plain text"), ("blank.txt", " \n", "has no text")]
+)
+def test_the_language_model_refuses_a_file_without_lines_of_text(tmp_path, name, text, cause):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(InputError, match=cause):
+        finetune_lm.read_texts(tmp_path / name, None, SimpleNamespace(encoding=None))
 
 
 def test_lora_trains_and_saves_only_the_adapter(corpus, tmp_path, capsys):
