@@ -12,8 +12,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from hushgrad.opacus.grad_sample.functorch import make_functional
-from hushgrad.opacus.optimizers.optimizer import _check_processed_flag
-from hushgrad.opacus.utils.fast_gradient_clipping_utils import DPLossFastGradientClipping
 from hushgrad.opacus.validators.errors import ShouldReplaceModuleError
 from hushgrad.opacus.validators.utils import register_module_fixer
 from opacus_front.programs import Custom, assert_exact, double_task, epoch, private, task, weights
@@ -24,9 +22,9 @@ from tqdm import tqdm
 
 from hushgrad import FallbackWarning, HushgradError
 from hushgrad.opacus import GradSampleModule, PrivacyEngine
-from hushgrad.opacus.grad_sample import GradSampleModuleFastGradientClippingTP, register_grad_sampler
+from hushgrad.opacus.grad_sample import register_grad_sampler
 from hushgrad.opacus.layers import DPGRU, DPLSTM, DPRNN
-from hushgrad.opacus.optimizers import DPOptimizer, FSDPOptimizerFastGradientClipping
+from hushgrad.opacus.optimizers import DPOptimizer
 from hushgrad.opacus.utils.batch_memory_manager import BatchMemoryManager
 from hushgrad.opacus.validators import ModuleValidator, register_module_validator
 
@@ -127,11 +125,10 @@ def test_dcgan():
 
 
 def test_tensor_parallelism_is_refused():
+    with pytest.raises(ImportError, match=r"tensor parallelism.*FSDP2Wrapper"):
+        from hushgrad.opacus.grad_sample import GradSampleModuleFastGradientClippingTP  # noqa: F401
     with pytest.raises(HushgradError, match="cannot bound its norm"):
-        GradSampleModuleFastGradientClippingTP(nn.Linear(1, 1), loss_reduction="mean", batch_first=True)
-    for by_hand in (FSDPOptimizerFastGradientClipping, DPLossFastGradientClipping):
-        with pytest.raises(HushgradError, match="no ε would hold"):
-            by_hand(None, noise_multiplier=1.0)
+        private(grad_sample_mode="ghost_tp")
 
 
 def test_the_image_classifier():
@@ -200,7 +197,7 @@ def test_the_guide_to_validators(monkeypatch):
 def test_an_optimizer_by_hand_as_in_the_advanced_features_is_refused():
     class OtherNoise(DPOptimizer):
         def add_noise(self):
-            _check_processed_flag(self.params)
+            pass
 
     plain = torch.optim.SGD(nn.Linear(1, 1).parameters())
     for kind in (DPOptimizer, OtherNoise):

@@ -1,4 +1,4 @@
-"""Every module and name of Opacus can be imported. It works, or says on use why it is left out."""
+"""Every module of Opacus can be imported. Each name works, or its import says that it is left out."""
 
 import ast
 import importlib
@@ -39,10 +39,13 @@ def test_every_name_is_there_or_says_why_not():
             module = getattr(module, step)
         assert module is importlib.import_module(".".join([OURS, *path]))
         for name in names:
-            if (getattr(module, name).__doc__ or "").startswith("Left out."):
+            if not hasattr(module, name):
                 left_out += 1
-                with pytest.raises(HushgradError, match=rf"^{name} is left out.*([Uu]se|[Cc]all) "):
-                    getattr(module, name)(1, key=2)
+                message = rf"has no {name}\. hushgrad leaves out .*(Use|Call) "
+                with pytest.raises(ImportError, match=message):
+                    exec(f"from {module.__name__} import {name}", {})
+                with pytest.raises(AttributeError, match=message):
+                    getattr(module, name)
     assert left_out
     assert opacus.__version__ == opacus.version.__version__ == part(THEIRS, "version.__version__")
     assert opacus.privacy_engine.PrivacyEngine is opacus.PrivacyEngine

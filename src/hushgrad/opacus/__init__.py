@@ -2,9 +2,9 @@
 
 from hushgrad.opacus._engine import PrivacyEngine
 from hushgrad.opacus._module import GradSampleModule
-from hushgrad.opacus._paths import lay_out as _lay_out
+from hushgrad.opacus._paths import add_paths as _add_paths
 
 __all__ = ["GradSampleModule", "PrivacyEngine", "__version__"]
 __version__ = "1.6.0"  # of the interface, which is what a program asks about
 
-_lay_out()
+_add_paths()

@@ -48,7 +48,6 @@ class PrivacyEngine:
 
     # The plan and the clipping rule of the latest `make_private`. They hold no key, so an engine can be pickled.
     _settings: tuple[Plan, dict[str, Any]] | None = None
-    _other_data = False
     _has_values = False  # whether a loader's batches have held anything but tensors
 
     def __init__(

@@ -112,8 +112,6 @@ class GradSampleModule(_Switch, nn.Module):
     effect, since every layer's gradient is derived in one way.
     """
 
-    _is_by_hand = False
-
     def __init__(
         self,
         m: nn.Module,

@@ -1,5 +1,6 @@
-"""Opacus's tree of modules. Where it has a file for each class, one module here answers for all of them."""
+"""Opacus's longer module paths, such as `validators.errors`, as aliases of the modules here."""
 
+import dis
 import importlib
 import pkgutil
 import sys
@@ -8,7 +9,7 @@ from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
 from types import ModuleType
 
-from hushgrad.opacus._left_out import NAMES, placeholder
+from hushgrad.opacus._left_out import MODULES
 
 _ROOT = __name__.rpartition(".")[0]
 # By module, the paths below it that have the same names.
@@ -29,33 +30,31 @@ _BELOW = {
 }
 
 
-def lay_out() -> None:
-    """Import every public module, and add the other paths and the names that are left out."""
-    for found in pkgutil.walk_packages(_module("").__path__, f"{_ROOT}."):
-        if "._" not in found.name:
-            importlib.import_module(found.name)
-    for path, reasons in NAMES.items():
-        left_out = {name: reason for reason, names in reasons.items() for name in names.split()}
-        vars(_module(path))["__getattr__"] = partial(_left_out, _module(path).__name__, left_out)
+def add_paths() -> None:
+    """Import every public module, add the longer paths, and make each explain the names that it lacks."""
+    found = pkgutil.walk_packages(sys.modules[_ROOT].__path__, f"{_ROOT}.")
+    for name in [_ROOT, *(entry.name for entry in found if "._" not in entry.name)]:
+        module = importlib.import_module(name)
+        vars(module)["__getattr__"] = partial(_look_up, module)
     for path, below in _BELOW.items():
-        for own in (f"{_module(path).__name__}.{name}" for name in below.split()):
-            alias = sys.modules[own] = module_from_spec(ModuleSpec(own, None))
-            vars(alias)["__getattr__"] = partial(_same_as, _module(path))
-            parent, _, name = own.rpartition(".")
-            setattr(sys.modules[parent], name, alias)
+        module = sys.modules[f"{_ROOT}.{path}".rstrip(".")]
+        for name in (f"{module.__name__}.{rest}" for rest in below.split()):
+            alias = sys.modules[name] = module_from_spec(ModuleSpec(name, None))
+            vars(alias)["__getattr__"] = partial(_look_up, module)
+            parent, _, child = name.rpartition(".")
+            setattr(sys.modules[parent], child, alias)
 
 
-def _module(path: str) -> ModuleType:
-    return sys.modules[f"{_ROOT}.{path}".rstrip(".")]
-
-
-def _left_out(module: str, reasons: dict[str, str], name: str) -> type:
-    if name not in reasons:
-        raise AttributeError(f"module {module!r} has no attribute {name!r}")
-    return placeholder(name, reasons[name])
-
-
-def _same_as(module: ModuleType, name: str) -> object:
+def _look_up(module: ModuleType, name: str) -> object:
+    """Return `module`'s `name`, or raise an error that says what is left out of it."""
     if name.startswith("__") and name not in ("__all__", "__version__"):
         raise AttributeError(name)
-    return getattr(module, name)
+    if name in vars(module):
+        return vars(module)[name]
+    path = module.__name__.removeprefix(_ROOT).lstrip(".")
+    while path not in MODULES:
+        path = path.rpartition(".")[0]
+    # `from x import y` drops an AttributeError's message, while hasattr and pickle fail on any other error.
+    frame = sys._getframe(1)
+    is_import = frame.f_code.co_code[frame.f_lasti] == dis.opmap["IMPORT_FROM"]
+    raise (ImportError if is_import else AttributeError)(f"{module.__name__} has no {name}. {MODULES[path]}")

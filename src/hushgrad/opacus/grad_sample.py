@@ -2,8 +2,10 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, NoReturn, TypeVar
 
+from hushgrad._core.errors import SettingError
+from hushgrad.opacus._left_out import NO_GRAD_SAMPLE
 from hushgrad.opacus._module import GradSampleHooks, GradSampleModule
 
 __all__ = ["GradSampleHooks", "GradSampleModule", "register_grad_sampler", "register_norm_sampler"]
@@ -24,3 +26,8 @@ def register_grad_sampler(target_class_or_classes: type | Sequence[type]) -> Cal
 
 
 register_norm_sampler = register_grad_sampler
+
+
+def make_functional(*args: Any, **kwargs: Any) -> NoReturn:
+    """Refuse the call. Opacus's CIFAR-10 example imports this name, and calls it only in the mode "no_op"."""
+    raise SettingError(f"make_functional is left out of hushgrad.opacus. {NO_GRAD_SAMPLE}")
