@@ -42,7 +42,7 @@ def undercharge(self, cost, *others, record=Ledger.record):
 
 BROKEN = {
     "no clipping": lambda: mock.patch.object(
-        Clipping, "_weights", lambda _, norms, __: torch.ones_like(norms)
+        Clipping, "_clip_factors", lambda _, norms, __: torch.ones_like(norms)
     ),
     "a quarter of the noise": lambda: altered_noise(lambda noise: {"std": noise.std / 4}),
     "the same noise at every step": lambda: altered_noise(lambda _: {"step": 0}),
@@ -109,7 +109,7 @@ def regrouping(every):
 
 BROKEN_CORRELATED = {
     "the column norm for Λ": lambda: mock.patch.object(
-        correlated, "variance_factor", lambda _, own: 1 / (1 - own**2)
+        correlated, "variance_factor", lambda _, decay: 1 / (1 - decay**2)
     ),
     "new groups at every step": lambda: regrouping(1),
     "new groups for every round": lambda: regrouping(2),

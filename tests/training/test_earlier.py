@@ -135,9 +135,9 @@ def test_a_finished_run_goes_on_under_a_new_plan_and_that_resumes_in_its_turn(tm
 def test_what_the_first_release_stored_counts_and_passes_on_its_cautions(tmp_path):
     assert counted(STORED / "format-1", STORED / "format-1/checkpoint.json") == spent(2)
     assert counted(STORED / "release-1/report.json") == spent(4)
-    old = torch.load(STORED / "release-1/pickles.pt", weights_only=False)["report"]
+    old = STORED / "release-1/report.json"
     content = json.loads(regression_trainer(earlier=old, seed=None).report().json())
-    assert content["epsilon"] == old.epsilon
+    assert content["epsilon"] == spent(4)
     assert "seeded" in content["cautions"] and not content["seeded"]
 
 

@@ -130,7 +130,7 @@ def check_sensitivity(seed, monkeypatch, device="cpu", dtype=None, recompute=Fal
     def released(sample):
         """The sum, and the count that adaptive clipping releases."""
         monkeypatch.setattr(poisson, "poisson_sample", lambda *_: torch.tensor(sorted(sample)).numpy())
-        trainer._step.bound = bound
+        trainer._step.clipping_norm = bound
         trainer.step()
         total = torch.cat([optimizer.state[p]["exp_avg"].double().flatten() for p in model.parameters()])
         return 4 * total, -4 * math.log(trainer.max_norm / bound) / 0.2
