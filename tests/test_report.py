@@ -240,7 +240,10 @@ def test_the_hit_rate_is_the_gaussians_for_full_batches_and_never_above_what_eps
     assert exact <= parsed(report)["attack"]["hit_rate"] <= 1.01 * exact
     assert f"find at most {math.ceil(1000 * exact) / 10}% of those" in report.markdown()
     assert 0.01 < parsed(report_of())["attack"]["hit_rate"] < 0.01 * math.exp(report_of().epsilon)
-    assert [parsed(report_of(own))["attack"]["hit_rate"] for own in ([], [(0.0, 0.1, 1)])] == [0.01, 1]
+    assert [parsed(report_of(history))["attack"]["hit_rate"] for history in ([], [(0.0, 0.1, 1)])] == [
+        0.01,
+        1,
+    ]
     assert parsed(report_of([(1e-3, 0.1, 1)]))["attack"]["hit_rate"] == 1
 
 
@@ -249,7 +252,9 @@ def test_the_hash_is_that_of_the_weights_and_the_date_is_todays(tmp_path):
     before = datetime.datetime.now(datetime.UTC).date()
     trainer.step()
     trainer.save(tmp_path)
-    weights = b"".join(own.numpy().tobytes() for own in trainer._step.strategy.module.state_dict().values())
+    weights = b"".join(
+        tensor.numpy().tobytes() for tensor in trainer._step.strategy.module.state_dict().values()
+    )
     for report in (trainer.report(), Report.load(tmp_path)):
         assert table(report)["SHA-256 of the weights"] == f"`{hashlib.sha256(weights).hexdigest()}`"
         assert 0 <= (datetime.date.fromisoformat(table(report)["Date"]) - before).days <= 1
@@ -268,7 +273,7 @@ def test_the_hash_takes_any_tensor_that_a_model_can_hold():
         values[:1, 1],
     ]
     expected = b"".join(
-        own.to_dense().flatten().clone().view(torch.uint8).numpy().tobytes() for own in odd[:-1]
+        tensor.to_dense().flatten().clone().view(torch.uint8).numpy().tobytes() for tensor in odd[:-1]
     )
     state = dict(enumerate([*odd, "extra state", values.to("meta")]))
     assert hash_of_state(state) == hashlib.sha256(expected + values[0, 1].numpy().tobytes()).hexdigest()

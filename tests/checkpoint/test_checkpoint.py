@@ -81,7 +81,7 @@ def test_it_holds_the_weights_under_their_keys_and_nothing_secret(tmp_path):
         dcp.load(weights, checkpoint_id=next(tmp_path.glob("tensors-*")))
     torch.testing.assert_close(weights["model"], dict(model.state_dict()), rtol=0, atol=0)
     content = b"".join(file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())
-    keys = [own for own in vars(trainer._step.keys).values() if isinstance(own, bytes)]
+    keys = [value for value in vars(trainer._step.keys).values() if isinstance(value, bytes)]
     for secret in *keys, *(key.hex() for key in keys), "987654321012", repr(loss)[:12], str(tmp_path):
         assert (secret if isinstance(secret, bytes) else secret.encode()) not in content
 

@@ -12,10 +12,12 @@ from torch.optim import lr_scheduler as lr
 from hushgrad import HushgradError
 
 SCHEDULERS = {
-    "step": lambda own: lr.StepLR(own, 2),
-    "lambda": lambda own: lr.LambdaLR(own, lambda step: 1 / (1 + step)),
-    "one cycle": lambda own: lr.OneCycleLR(own, 0.1, total_steps=6),
-    "sequential": lambda own: lr.SequentialLR(own, [lr.LinearLR(own), lr.MultiStepLR(own, [0, 1])], [3]),
+    "step": lambda optimizer: lr.StepLR(optimizer, 2),
+    "lambda": lambda optimizer: lr.LambdaLR(optimizer, lambda step: 1 / (1 + step)),
+    "one cycle": lambda optimizer: lr.OneCycleLR(optimizer, 0.1, total_steps=6),
+    "sequential": lambda optimizer: lr.SequentialLR(
+        optimizer, [lr.LinearLR(optimizer), lr.MultiStepLR(optimizer, [0, 1])], [3]
+    ),
 }
 
 
@@ -112,7 +114,13 @@ class Keyed(torch.optim.Optimizer):
         )
 
     def state_dict(self):
-        return {"state": {key: self.state[own] for key, own in self.params.items() if own in self.state}}
+        return {
+            "state": {
+                key: self.state[parameter]
+                for key, parameter in self.params.items()
+                if parameter in self.state
+            }
+        }
 
     def post_load_state_dict(self):
         pass
@@ -122,13 +130,15 @@ class Combined(Keyed):
     def __init__(self, parts):
         self.optimizers = [("", part) for part in parts]
 
-    params = property(lambda self: {k: v for _, own in self.optimizers for k, v in own.params.items()})
-    state = property(lambda self: {k: v for _, own in self.optimizers for k, v in own.state.items()})
-    param_groups = property(lambda self: [group for _, own in self.optimizers for group in own.param_groups])
+    params = property(lambda self: {k: v for _, inner in self.optimizers for k, v in inner.params.items()})
+    state = property(lambda self: {k: v for _, inner in self.optimizers for k, v in inner.state.items()})
+    param_groups = property(
+        lambda self: [group for _, inner in self.optimizers for group in inner.param_groups]
+    )
 
     def step(self):
-        for _, own in self.optimizers:
-            own.step()
+        for _, inner in self.optimizers:
+            inner.step()
 
 
 def test_a_combined_optimizer_resumes(tmp_path):

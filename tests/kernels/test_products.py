@@ -41,8 +41,10 @@ def assert_near(found, expected, tolerance=1e-5):
 def check_ghost(backend, left, right, whole_right):
     """The norm and the sum are those of the same numbers, and a dropped example adds nothing."""
     products = backend.products()
-    seen = [round_to_tf32(own) if products.uses_tf32(left, right) else own for own in (left, whole_right)]
-    lefts, rights = (own.double() for own in seen)
+    seen = [
+        round_to_tf32(factor) if products.uses_tf32(left, right) else factor for factor in (left, whole_right)
+    ]
+    lefts, rights = (factor.double() for factor in seen)
     gradients = (lefts.mT @ rights).flatten(1)
     squared, drift, reach = products.gram_sums([(left, right)])[0].T
     assert_near(squared, gradients.square().sum(1))
@@ -76,7 +78,9 @@ def test_outer_products(rng, arithmetic, triton_backend):
 
 def test_a_gram_sum_of_many_tiles_and_restarts_beside_a_short_one(triton_backend):
     shapes = [((2, 300, 2100), (2, 300, 5)), ((2, 3, 4), (2, 3, 5))]
-    pairs = [[torch.randn(own).to(triton_backend.device, torch.bfloat16) for own in pair] for pair in shapes]
+    pairs = [
+        [torch.randn(shape).to(triton_backend.device, torch.bfloat16) for shape in pair] for pair in shapes
+    ]
     expected = torch.stack(
         [(left.double().mT @ right.double()).square().sum((1, 2)) for left, right in pairs]
     )
@@ -92,7 +96,9 @@ def test_convolutions(rng, channels, arithmetic, triton_backend, monkeypatch):
     images = strided(rng, (5, 2, channels * groups, *[5] * dims), dtype, triton_backend.device)
     weight = images.new_zeros(6, channels, *kernel, dtype=torch.float64, requires_grad=True)
     convolve = (F.conv1d, F.conv2d, F.conv3d)[dims - 1]
-    outputs = [convolve(own.double(), weight, None, strides, pads, dilations, groups) for own in images]
+    outputs = [
+        convolve(example.double(), weight, None, strides, pads, dilations, groups) for example in images
+    ]
     gradient = torch.randn(5, *outputs[0].shape).to(images)
     expected = torch.stack(
         [torch.autograd.grad(y, weight, g.double())[0] for y, g in zip(outputs, gradient, strict=True)]
@@ -134,7 +140,7 @@ def test_dense_records(rng, dtype, triton_backend):
 @pytest.mark.parametrize("kind", ["layer", "rms", "group"])
 def test_norm_layers(rng, kind, dtype, triton_backend):
     groups, shape = 3, (2, rng.choice([3, 33, 45]), rng.choice([2, 100, 2500]))
-    x, gradient = (strided(rng, shape, own, triton_backend.device) for own in (dtype, torch.bfloat16))
+    x, gradient = (strided(rng, shape, kind, triton_backend.device) for kind in (dtype, torch.bfloat16))
     x += 30  # a variance from plain sums would lose digits
     products = triton_backend.products()
     if kind == "group":
@@ -144,8 +150,8 @@ def test_norm_layers(rng, kind, dtype, triton_backend):
         found, dim = products.layer_norm_gradients(x, gradient, 1e-5, kind == "layer"), 1
         normalised = (F.layer_norm if kind == "layer" else F.rms_norm)(x.double(), shape[2:], eps=1e-5)
     expected = [(normalised * gradient).sum(dim), gradient.double().sum(dim)][: 1 if kind == "rms" else 2]
-    for own, wanted in zip(found, expected, strict=True):
-        assert_near(own, wanted, 2e-5)
+    for result, wanted in zip(found, expected, strict=True):
+        assert_near(result, wanted, 2e-5)
     assert triton_backend.launches.total() == 1
 
 

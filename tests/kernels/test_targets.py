@@ -18,7 +18,10 @@ QUICK = {80: ("bfloat16",), 89: ("bfloat16", "tf32"), 90: ("bfloat16", "float16"
 EVERY = ("bfloat16", "float16", "tf32", "float32")
 RUNS = [
     *(pytest.param(run, id=f"sm_{run[0]}") for run in QUICK.items()),
-    *(pytest.param((own, EVERY), id=f"sm_{own} in full", marks=pytest.mark.heavy) for own in QUICK),
+    *(
+        pytest.param((capability, EVERY), id=f"sm_{capability} in full", marks=pytest.mark.heavy)
+        for capability in QUICK
+    ),
 ]
 
 
@@ -49,7 +52,9 @@ def test_each_kernel_fits_in_shared_memory_and_keeps_its_loop_in_registers(run):
 
 @pytest.mark.parametrize("run", RUNS)
 def test_products_run_on_tensor_cores_with_pipelined_loads(run):
-    products = {name: own["ptx"] for name, own in compiled(*run).items() if re.match("gram|.*product", name)}
+    products = {
+        name: kernel["ptx"] for name, kernel in compiled(*run).items() if re.match("gram|.*product", name)
+    }
     assert len(products) >= 7
     for name, ptx in products.items():
         assert ("wgmma.mma_async" if run[0] == 90 else "mma.sync") in ptx or name.endswith("float32"), name

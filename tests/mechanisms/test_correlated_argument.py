@@ -29,8 +29,8 @@ def filter_of(mechanism, steps):
 def least_eigenvalue(groups, decay, steps):
     """Of Σ − σ²EEᵀ, in units of σ², for the worst group."""
     matrix = filter_of(CorrelatedDPSGD(1000, 1, 1.7, groups, decay), steps) / 1.7
-    own = (np.diag(np.arange(steps) % groups == group) for group in range(groups))
-    return min(np.linalg.eigvalsh(matrix @ matrix.T - each)[0] for each in own)
+    of_groups = (np.diag(np.arange(steps) % groups == group) for group in range(groups))
+    return min(np.linalg.eigvalsh(matrix @ matrix.T - each)[0] for each in of_groups)
 
 
 def test_the_noise_holds_an_independent_draw_at_each_step_of_any_group():
@@ -63,7 +63,7 @@ def simulated_delta(mechanism, steps, epsilon, gradients, count=30_000):
     for group, taken in itertools.product(range(groups), itertools.product((0, 1), repeat=steps // groups)):
         patterns.append(np.zeros(steps))
         patterns[-1][group::groups] = taken
-        chances.append(math.prod(rate if own else 1 - rate for own in taken) / groups)
+        chances.append(math.prod(rate if is_taken else 1 - rate for is_taken in taken) / groups)
     matrix = filter_of(mechanism, steps)
     precision = np.linalg.inv(matrix @ matrix.T)
 

@@ -31,7 +31,7 @@ def exhaust(pipeline, batches):
 
 def constant_rate(parameters):
     optimizer = torch.optim.SGD(parameters, lr=0.01)
-    optimizer.register_step_pre_hook(lambda own, *_: own.param_groups[0].update(lr=0.01))
+    optimizer.register_step_pre_hook(lambda stepped, *_: stepped.param_groups[0].update(lr=0.01))
     return optimizer
 
 

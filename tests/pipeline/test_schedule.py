@@ -109,8 +109,10 @@ def recording_collectives():
         for name in filter(
             re.compile("reduce|gather|scatter|all_?to_?all|broadcast").search, dir(dist.ProcessGroup)
         ):
-            own = functools.partial(recorded, name, getattr(dist.ProcessGroup, name))
-            patch.setattr(dist.ProcessGroup, name, lambda *args, own=own, **options: own(*args, **options))
+            wrapped = functools.partial(recorded, name, getattr(dist.ProcessGroup, name))
+            patch.setattr(
+                dist.ProcessGroup, name, lambda *args, wrapped=wrapped, **options: wrapped(*args, **options)
+            )
         yield issued
 
 
@@ -143,7 +145,7 @@ def in_order(layout, kind):
     with recording_collectives() as issued:
         for _ in range(5):
             step()
-    recorded = sum(group in {own.group_name for own in groups} for _, group, _ in issued)
+    recorded = sum(group in {known.group_name for known in groups} for _, group, _ in issued)
     assert recorded == sum(map(collectives_issued, groups)) - before, "the record must be complete"
     return issued
 

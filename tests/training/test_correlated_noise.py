@@ -110,13 +110,15 @@ def test_a_round_is_charged_at_its_first_step(capsys):
 
 
 def test_noise_correction_subtracts_the_variance_of_both_draws():
-    marks = Marks(optimizer=lambda own: hushgrad.FusedAdam(own, betas=(0.0, 0.0), noise_correction=True))
+    marks = Marks(
+        optimizer=lambda parameters: hushgrad.FusedAdam(parameters, betas=(0.0, 0.0), noise_correction=True)
+    )
     state = marks.optimizer.state
     for factor in (1, 1 + DECAY**2):
         marks.trainer.step()
-        [own] = state.values()
-        assert own["noise_variance"] == pytest.approx((2.0 * SCALE / 4) ** 2 * factor)
-        assert float(own["exp_avg_sq"][-SIZE:].mean()) == pytest.approx(own["noise_variance"], rel=0.05)
+        [entry] = state.values()
+        assert entry["noise_variance"] == pytest.approx((2.0 * SCALE / 4) ** 2 * factor)
+        assert float(entry["exp_avg_sq"][-SIZE:].mean()) == pytest.approx(entry["noise_variance"], rel=0.05)
 
 
 @pytest.mark.parametrize("rule", ["fixed", "adaptive"])
@@ -255,7 +257,7 @@ def test_a_new_key_starts_the_filter_and_the_round_anew(before, after, tmp_path)
     second.trainer.step()
     ledger = second.trainer._step.ledger
     assert [ledger.history_at(steps, 3)[0].steps for steps in range(9)] == [0, 1, 1, 1, 2, 3, 3, 3, 4]
-    keys = [own.trainer._step.keys.groups for own in (first, second)]
+    keys = [run.trainer._step.keys.groups for run in (first, second)]
     assert keys[0] != keys[1]
 
 
@@ -297,7 +299,9 @@ def spread_run(layout, optimizer, folder):
     trainer.load(folder)
     trainer.fit(progress=False)
     trainer.save(folder)
-    digests = [json.loads(own.json())["weights_sha256"] for own in (trainer.report(), Report.load(folder))]
+    digests = [
+        json.loads(report.json())["weights_sha256"] for report in (trainer.report(), Report.load(folder))
+    ]
     mean = hushgrad.private_mean(
         model, layouts.tiny_data(5), layouts.tiny_loss, epsilon=1.0, high=9.0, seed=0
     )
@@ -316,7 +320,7 @@ SPREAD = {"ddp": "sgd", "fsdp": "adam", "hsdp": "adam"}
 
 
 def on_ranks(folder):
-    cases = {own: lambda own=own: spread_run(own, SPREAD[own], folder / own) for own in SPREAD}
+    cases = {name: lambda name=name: spread_run(name, SPREAD[name], folder / name) for name in SPREAD}
     return run_cases(cases | {"tables": lambda: sharded_tables("ddp")})
 
 

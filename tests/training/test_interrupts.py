@@ -118,7 +118,7 @@ def in_a_fork(action):
     return result
 
 
-def front(kind):
+def model_and_step(kind):
     """A model, and a function that takes a step of almost pure noise."""
     model = Recommender() if kind == "pipeline" else regression_model()
     options = {"seed": None, "noise_multiplier": 1e4}
@@ -148,7 +148,7 @@ def front(kind):
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 @pytest.mark.parametrize("kind", ["trainer", "correlated", "pipeline", "opacus"])
 def test_a_forked_process_draws_noise_of_its_own(kind):
-    model, step = front(kind)
+    model, step = model_and_step(kind)
     step()
 
     def stepped():

@@ -205,10 +205,10 @@ def test_a_mean_on_a_model_matches_a_loop_and_counts_a_person_once():
     with torch.no_grad():
         scores = squared_error(model, data.tensors)
     people = hushgrad.PerPerson(data, [0, 0, 0, 1, 2, 2], max_rows=3)
-    by_person = torch.stack([own.mean() for own in scores.split([3, 1, 2])])
-    for dataset, own in ((data, scores), (people, by_person)):
+    by_person = torch.stack([rows.mean() for rows in scores.split([3, 1, 2])])
+    for dataset, item_scores in ((data, scores), (people, by_person)):
         found = mean_of(dataset, squared_error, model, high=2, epsilon=1e7).value
-        assert found == pytest.approx(float(own.clamp(max=2).mean()), abs=1e-3)
+        assert found == pytest.approx(float(item_scores.clamp(max=2).mean()), abs=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""`recompute=True`: the same sums from passes that keep no record."""
+"""`recompute=True`: the same sums from passes that keep no gradient factors."""
 
 import copy
 import functools
@@ -36,7 +36,7 @@ QUICK += ["weight norm", "unused parameter", "checkpointed, reentrant=True", "ch
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 @pytest.mark.parametrize(
-    "case", [own if own in QUICK else pytest.param(own, marks=pytest.mark.heavy) for own in CASES]
+    "case", [name if name in QUICK else pytest.param(name, marks=pytest.mark.heavy) for name in CASES]
 )
 def test_equals_the_loop(case):
     model, items = CASES[case]()
@@ -78,7 +78,7 @@ def test_every_rule_equals_a_serial_run(rule):
 
 def deep(run=lambda m, x: m.layers(x)):
     torch.manual_seed(0)
-    layers = nn.Sequential(*(own for _ in range(4) for own in (nn.Linear(6, 6, bias=False), nn.Tanh())))
+    layers = nn.Sequential(*(layer for _ in range(4) for layer in (nn.Linear(6, 6, bias=False), nn.Tanh())))
     return Net(run, layers=layers).double()
 
 
@@ -90,7 +90,7 @@ def test_no_pass_holds_two_layers_records_not_even_those_of_the_checks(clipping,
     held, add = [], TrackedParameter.add
 
     def counting(source, record):
-        held.append(sum(bool(own.tensors) for own in source.tape.sources.values()))
+        held.append(sum(bool(tracked.tensors) for tracked in source.tape.sources.values()))
         add(source, record)
 
     monkeypatch.setattr(TrackedParameter, "add", counting)
@@ -120,11 +120,11 @@ def test_one_pass_equals_the_loop_even_if_a_gradient_is_not_finite_only_in_the_f
     # The root of zero has a finite value, and an infinite slope.
     model, items = deep(lambda m, x: m.layers[2:](m.layers[0](x).square().sqrt())), floats(6, count=8)
     gradients = example_gradients(model, wavy_loss, items)
-    norms = torch.tensor([[float(own.norm()) for own in each.values()] for each in gradients])
+    norms = torch.tensor([[float(gradient.norm()) for gradient in each.values()] for each in gradients])
     bounds = norms.median(0).values.tolist()
     expected = {}
     for name, bound in zip(gradients[0], bounds, strict=True):
-        expected |= clipped_sum([{name: own[name]} for own in gradients], bound)
+        expected |= clipped_sum([{name: each[name]} for each in gradients], bound)
     items += [torch.zeros(6).double()] * spoilt
     trainer = full_batch_trainer(
         model, wavy_loss, items, clipping=hushgrad.PerLayerClipping(bounds), recompute=True
@@ -228,7 +228,7 @@ def test_a_record_that_waits_is_safe_from_a_backward_function_that_overwrites_it
     model, items = Net(run, blocks=nn.ModuleList(blocks)).double(), floats(6)
     gradients, bounds, expected = example_gradients(model, wavy_loss, items), {}, {}
     for group in (f"blocks.{index}" for index in range(4)):
-        parts = [{name: part for name, part in own.items() if name.startswith(group)} for own in gradients]
+        parts = [{name: part for name, part in each.items() if name.startswith(group)} for each in gradients]
         bounds[group] = splitting_bound(parts)
         expected |= clipped_sum(parts, bounds[group])
     clipping = hushgrad.PerLayerClipping(bounds)
@@ -278,7 +278,9 @@ def test_the_proof_has_the_verdict_that_it_has_with_one_backward_pass(operation,
 
 
 def test_verify_tells_what_a_pass_keeps():
-    plain, twice = (hushgrad.verify(deep(), wavy_loss, floats(40, 6), recompute=own) for own in (False, True))
+    plain, twice = (
+        hushgrad.verify(deep(), wavy_loss, floats(40, 6), recompute=recompute) for recompute in (False, True)
+    )
     assert plain and twice and twice.fast and twice.independence == "proved"
     assert plain.kept_bytes == twice.kept_bytes == 4 * 5 * 6 * 6 * 8
     assert "keeps up to 1.1 KiB for each example" in str(plain) and "recompute=True" in str(plain)

@@ -107,7 +107,9 @@ def test_broken_clipping_shows_in_verify_and_in_the_opacus_front(fault, monkeypa
     else:
         honest = clipped_sum.ClippedGradients
         monkeypatch.setattr(
-            clipped_sum, "ClippedGradients", lambda own, _, *rest: honest(own, torch.ones_like, *rest)
+            clipped_sum,
+            "ClippedGradients",
+            lambda gradients, _, *rest: honest(gradients, torch.ones_like, *rest),
         )
     result = hushgrad.verify(model, wavy_loss, items)
     assert not result and result.shift > 1.01 and "NOT EXACT" in str(result)

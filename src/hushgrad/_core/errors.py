@@ -17,7 +17,7 @@ class BudgetExhaustedError(HushgradError):
 
 
 class NotPicklableError(HushgradError, TypeError):
-    """It holds a secret key. Code that tries whether a thing can be pickled expects a TypeError."""
+    """An object that holds a secret key was pickled. It is a TypeError, which code that tries pickling expects."""
 
 
 class PeerError(HushgradError):

@@ -14,7 +14,7 @@ def path(kind: str, name: str) -> Path:
 
 
 def write(kind: str, name: str, content: Any) -> None:
-    """A home folder that cannot be written to must not end a run."""
+    """Store a note atomically. Errors are ignored: a home folder that cannot be written to must not end a run."""
     file = path(kind, name)
     draft = file.with_suffix(f".{secrets.token_hex(4)}")
     with suppress(OSError):
@@ -24,7 +24,7 @@ def write(kind: str, name: str, content: Any) -> None:
 
 
 def read(kind: str, name: str) -> Any:
-    """None if there is no such note."""
+    """Return the content of a note, or None if there is no such note."""
     with suppress(OSError, ValueError):
         return json.loads(path(kind, name).read_bytes())
     return None

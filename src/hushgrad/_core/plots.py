@@ -38,7 +38,7 @@ def plot_over_steps(path: Path, curves: Mapping[str, Curve], *, title: str) -> N
     for label, (_, values) in curves.items():
         if not all(map(math.isfinite, values)):
             raise SettingError(f"Cannot plot {label}: it is infinite. Add noise, or leave out the plot.")
-    # A bare Figure needs no display, and leaves the caller's pyplot state alone.
+    # A bare Figure needs no display, and leaves the user's pyplot state alone.
     figures = require("matplotlib.figure", extra="plot", purpose="Plotting")
     figure = figures.Figure(figsize=(7, 1.2 + 2.8 * len(curves)), dpi=150, layout="constrained")
     panels = figure.subplots(len(curves), sharex=True, squeeze=False)[:, 0]

@@ -11,5 +11,5 @@ def round_up(value: float) -> str:
 
 
 def for_json(epsilon: float) -> float | str:
-    """JSON has no infinity, and a null could be taken for zero."""
+    """Return ε as a JSON value. JSON has no infinity, and a null could be taken for zero."""
     return epsilon if math.isfinite(epsilon) else "Infinity"

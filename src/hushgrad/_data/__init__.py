@@ -1,4 +1,4 @@
-"""From a sample's indices to batches: sharing it among the ranks, reading items and collating them."""
+"""From a sample's indices to batches: splitting it among the ranks, reading items and collating them."""
 
 from hushgrad._data.held_out import check_held_out
 from hushgrad._data.loader import BatchSource, MicroBatches, MicroBatchLoader

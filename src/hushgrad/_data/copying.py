@@ -32,13 +32,14 @@ def copy_of_item(item: Any, duplicate: Callable[[Any], Any] = _duplicate) -> Any
 
     def of_object(value: Any) -> Any:
         held = attributes(value).items()
-        own = {name: part for name, part in held if isinstance(part, Tensor | np.ndarray | list | dict)}
+        mutable = {name: part for name, part in held if isinstance(part, Tensor | np.ndarray | list | dict)}
         try:
-            twin = copy.copy(value) if own else value
+            twin = copy.copy(value) if mutable else value
         except TypeError:
             return value
-        for name, part in own.items() if twin is not value else ():
-            object.__setattr__(twin, name, _copy(part, duplicate, lambda inner: inner))
+        if twin is not value:
+            for name, part in mutable.items():
+                object.__setattr__(twin, name, _copy(part, duplicate, lambda inner: inner))
         return twin
 
     return _copy(item, duplicate, of_object)
@@ -62,8 +63,8 @@ def _copy(value: Any, of_array: Callable[[Any], Any], of_object: Callable[[Any],
     if isinstance(value, tuple) and hasattr(value, "_make"):  # a named tuple
         return value._make(map(of, value))
     if is_dataclass(value) and not isinstance(value, type):
-        record = copy.copy(value)
+        instance = copy.copy(value)
         for name, part in attributes(value).items():
-            object.__setattr__(record, name, of(part))
-        return record
+            object.__setattr__(instance, name, of(part))
+        return instance
     return of_object(value)

@@ -1,4 +1,4 @@
-"""Evaluation scores are logged and saved without noise, so they must not be of anyone who is protected."""
+"""The check that evaluation data holds no one who is protected, since its scores are logged without noise."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -17,7 +17,7 @@ _BY_CHANCE, _MANY = 0.05, 20
 
 
 def check_held_out(train: Any, held_out: Any, person_column: str | None = None) -> None:
-    """`held_out` is a dataset, a dict of them, or None."""
+    """Refuse if `held_out`, a dataset, a dict of them or None, has people or rows in common with `train`."""
     for part in held_out.values() if isinstance(held_out, dict) else [held_out]:
         if train is None or part is None or isinstance(part, str):
             continue
@@ -53,7 +53,7 @@ def _shared_people(train: Any, held_out: Any, column: str | None) -> set[Any]:
 
 
 def _shared_rows(train: Any, held_out: Any) -> list[int]:
-    """Those that are one row of one dataset; or that are equal in all common columns, if that is more than chance."""
+    """The held-out rows that are in `train`: as one dataset's row, or equal in common columns more than by chance."""
     if not (hasattr(held_out, "__len__") and hasattr(held_out, "__getitem__") and len(held_out)):
         return []
     origins = Origins()
@@ -77,7 +77,7 @@ def _shared_rows(train: Any, held_out: Any) -> list[int]:
 
 
 def _rows(dataset: Any) -> Iterator[Any]:
-    """A Hugging Face dataset's are read as they are stored, before any transform or decoding."""
+    """Iterate over a dataset's rows. A Hugging Face dataset's come as stored, before any transform or decoding."""
     if hasattr(dataset, "column_names") and hasattr(dataset, "__len__"):
         return (row for table in dataset.with_format("arrow").iter(1024) for row in table.to_pylist())
     if hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__"):

@@ -53,7 +53,7 @@ class BatchSource(Protocol):
 
 
 class MicroBatchLoader:
-    """Every process draws the same sample from the plan's mechanism, and loads its own share."""
+    """Loads each step's micro-batches. Every process draws the same sample, and loads its own shard of it."""
 
     def __init__(
         self,
@@ -83,14 +83,14 @@ class MicroBatchLoader:
 
     @contextmanager
     def micro_batches(self, plan: Plan, keys: Keys, step: int) -> Iterator[Iterable[MicroBatches]]:
-        """They are read one by one. The global generators follow the secret key, and are put back afterwards."""
+        """Give `step`'s micro-batches, read lazily. Within the block, the global generators follow the secret key."""
         self._require_size(plan)
         self._survey()
         with seeded(keys.seed("step", step, self._strategy.ranks.rank), self._strategy.device):
             yield self.read(plan, keys, step)
 
     def read(self, plan: Plan, keys: Keys, step: int, seed_loads: bool = True) -> Iterator[MicroBatches]:
-        """Seeding a load moves the global generators, so a caller beside a running pass must not ask for it."""
+        """Yield `step`'s micro-batches. Beside a running pass, turn off `seed_loads`, which moves global generators."""
         self._require_size(plan)
         loaded = self._loaded_by_workers(plan, keys, step) if self._workers else None
         # A sharded model that skips layers at random must make the same collectives on each rank.
@@ -131,21 +131,22 @@ class MicroBatchLoader:
             )
 
     def _loads(self, plan: Plan, keys: Keys, step: int) -> list[Load]:
-        """Every rank has as many."""
-        ranks, draw = self._strategy.ranks, int.from_bytes(keys.seed("rows", step))
-        shares = split_sample(plan.mechanism.sample(keys, step), ranks, self.limit)
+        """Split this rank's shard of the sample into loads. Every rank has as many."""
+        ranks = self._strategy.ranks
+        draw = int.from_bytes(keys.seed("rows", step))
+        shards = split_sample(plan.mechanism.sample(keys, step), ranks, self.limit)
         together = 1 if self.reader.has_fixed_shapes else _LOADED_TOGETHER
         return [
             Load(
-                np.concatenate([share.indices for share in shares[first : first + together]]),
+                np.concatenate([shard.indices for shard in shards[first : first + together]]),
                 keys.seed("load", step, first, ranks.rank),
                 draw,
             )
-            for first in range(0, len(shares), together)
+            for first in range(0, len(shards), together)
         ]
 
     def _loaded_by_workers(self, plan: Plan, keys: Keys, step: int) -> Iterator[Any]:
-        """The workers run ahead across steps. After a step that was cut short, or a load, they start anew."""
+        """Iterate over the workers' loads. They run ahead across steps, and restart after a failed step or a resume."""
         ahead, self._ahead = self._ahead, None
         if ahead and ahead[:4] == (plan, keys, self.limit, step):
             return ahead[4]

@@ -1,4 +1,4 @@
-"""Samples and groups are drawn by index, so an item must have one index: on every rank, and while its group lasts."""
+"""Checks that an item keeps its index, by which it is sampled: on every rank, and while its group lasts."""
 
 import hashlib
 import secrets
@@ -21,17 +21,19 @@ _SPOT_CHECKS = 8
 
 
 def require_same_order(reader: Reader, ranks: Ranks) -> None:
-    """Refuse where the order can be read off, and otherwise warn if a few items differ."""
+    """Check that all ranks order the data alike. Refuse where that can be read off, else warn if a few items differ."""
     if ranks.size == 1:
         return
     datasets = list(nested(reader.dataset))
-    orders = [np.asarray(own.indices) for own in datasets if isinstance(own, Subset)]
-    orders += [part for own in datasets if isinstance(own, PerPerson) for part in (own._rows, own._starts)]
+    orders = [np.asarray(dataset.indices) for dataset in datasets if isinstance(dataset, Subset)]
+    for dataset in datasets:
+        if isinstance(dataset, PerPerson):
+            orders += [dataset._rows, dataset._starts]
     ranks.require_same({"the dataset's order (give random_split a seeded generator)": digest(orders).hex()})
 
-    own = _spot_digest(reader)
+    seen = _spot_digest(reader)
     ranks.raise_if_peer_failed()
-    if ranks.any(ranks.share(own) != own):
+    if ranks.any(ranks.share(seen) != seen):
         warnings.warn(
             "The ranks read different items at the same index. Unless that is augmentation with a generator of "
             "its own, an item can count twice in a step, and ε does not hold. Shuffle and split alike on every rank.",
@@ -48,7 +50,7 @@ class OrderWatch:
         self._seen: bytes | None = None  # None where reading tells nothing
 
     def check(self, keys: Keys, is_due: bool) -> None:
-        """Call it before each step. It reads only for new groups, and where a comparison `is_due`."""
+        """Compare a few items with what they were, before each step. It reads only for new groups, or if `is_due`."""
         if self._keys is None or self._keys.groups != keys.groups:
             first, second = self._read(), self._read()
             self._keys, self._seen = keys, first if first == second else None
@@ -67,14 +69,14 @@ class OrderWatch:
 
 
 def _spot_digest(reader: Reader) -> bytes:
-    """Of a few items, read from a fixed state of the global generators."""
+    """A hash of a few items, read from a fixed state of the global generators."""
     with reader.aside():
         indices = [part * len(reader.dataset) // _SPOT_CHECKS for part in range(_SPOT_CHECKS)]
         return digest(reader.items(indices))
 
 
 def digest(value: Any, strict: bool = False) -> bytes:
-    """Objects of other kinds than tensors, arrays, text and numbers all count as equal, or if `strict` as unequal."""
+    """Hash the tensors, arrays, text and numbers in `value`. Other objects count as equal, or if `strict` unequal."""
     return hashlib.sha256(
         b"".join(hashlib.sha256(_content(leaf, strict)).digest() for leaf in leaves(value))
     ).digest()

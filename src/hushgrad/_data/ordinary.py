@@ -1,4 +1,4 @@
-"""For a loop that the user owns: an ordinary batch, beside the same items each collated alone."""
+"""Loading for the user's own loop: an ordinary batch, beside the same items each collated alone."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -48,7 +48,7 @@ def load_both(reader: Reader, load: Load) -> Loaded:
     is_converted = len({form_of(filter(is_stackable, first)) for first in firsts}) > 1  # to one item's dtype
     holds_values = not all(leaf is None or is_stackable(leaf) for leaf in leaves(batch))
     columns = _columns(
-        batch, put_together(tables[0].structure, firsts[0]), {len(own.columns) for own in of_tensors}
+        batch, put_together(tables[0].structure, firsts[0]), {len(table.columns) for table in of_tensors}
     )
     return Loaded(
         structure,
@@ -65,15 +65,15 @@ def _columns(batch: Any, alone: Any, counts: set[int]) -> list[int | None]:
     count = sum(map(is_stackable, taken_apart(batch)[1]))
     if counts == {count}:
         return list(range(count))
-    paths, own = (
+    paths, item_paths = (
         [path for path, leaf in tree_leaves_with_path(tree) if is_stackable(leaf)] for tree in (batch, alone)
     )
-    if len(paths) != count or counts != {len(own)}:
+    if len(paths) != count or counts != {len(item_paths)}:
         raise HushgradError(
             "The batch has other tensors than each of its items has when it is collated alone. Let collate_fn give "
             "the same fields for every item, each stacked or padded, or use PrivateTrainer."
         )
-    return [own.index(path) if path in own else None for path in paths]
+    return [item_paths.index(path) if path in item_paths else None for path in paths]
 
 
 def _has_statistic(found: Sequence[Any], tables: Sequence[Table]) -> bool:
@@ -96,9 +96,9 @@ def _has_statistic(found: Sequence[Any], tables: Sequence[Table]) -> bool:
         for row in range(len(table.indices))
     ]
     together, shared = numbers(found), Counter(each[0])
-    for own in each:
-        shared &= own
-    varying = sum((own - shared for own in each), Counter[Any]())
+    for of_item in each:
+        shared &= of_item
+    varying = sum((of_item - shared for of_item in each), Counter[Any]())
     return not (varying <= together and together.keys() <= {*varying, *shared, repr(len(each))})
 
 
@@ -109,28 +109,27 @@ def only_draws(reader: Reader, ladder: Ladder) -> bool:
         items = reader.items(indices.tolist())
         randomness.drawn.clear()
         rewind, states = generator_rewinder(torch.device("cpu")), host_states()
-        together, has_drawn = (
-            kept(reader.collate(items))[1],
-            bool(randomness.drawn) or host_states() != states,
-        )
+        together = kept(reader.collate(items))[1]
+        has_drawn = bool(randomness.drawn) or host_states() != states
         rewind()
         alone = kept(reader.collate(items[:1]))[1]
-    tensors, own = list(filter(is_stackable, together)), [leaf[None] for leaf in alone if is_stackable(leaf)]
-    first = Stack(np.zeros(1, np.int64), b"", own)
+    tensors = list(filter(is_stackable, together))
+    first_tensors = [leaf[None] for leaf in alone if is_stackable(leaf)]
+    first = Stack(np.zeros(1, np.int64), b"", first_tensors)
     return (
         has_drawn
-        and len(own) == len(tensors)
+        and len(first_tensors) == len(tensors)
         and _all_match(_placed(tensors, [first], ladder, len(items)), len(items))
     )
 
 
 def collated_from(loaded: Loaded, ladder: Ladder) -> tuple[Collated, bool]:
-    """If the batch's rows are not the items' own, it is built from those. Also whether only its padding differed."""
-    buckets, found, is_as_written = _buckets(loaded.tables, ladder), list(loaded.leaves), True
-    size, places = (
-        sum(len(table.indices) for table in loaded.tables),
-        [p for p, leaf in enumerate(found) if is_stackable(leaf)],
-    )
+    """Pair a batch with its items, rebuilding it from them if its rows differ. The flag: only padding differed."""
+    buckets = _buckets(loaded.tables, ladder)
+    found = list(loaded.leaves)
+    is_as_written = True
+    size = sum(len(table.indices) for table in loaded.tables)
+    places = [place for place, leaf in enumerate(found) if is_stackable(leaf)]
     is_flat = any(isinstance(column, Flat) for bucket in buckets for column in bucket.padded.columns)
     if size > 1 and not is_flat and None not in loaded.columns:
         tensors = [found[place] for place in places]
@@ -167,7 +166,7 @@ def _buckets(tables: Sequence[Table], ladder: Ladder) -> list[Bucket]:
 
 
 def _placed(tensors: Sequence[Tensor], stacks: Sequence[Stack], ladder: Ladder, size: int) -> _Placed:
-    """Those of a batch's tensors that can have a row for each item, with the items' own and the possible places."""
+    """Find the batch's tensors that can have a row for each item, with the items' pieces and their possible places."""
     placed = {}
     for column, tensor in enumerate(tensors):
         pieces = [Piece(stack.indices, cast(Tensor, stack.columns[column])) for stack in stacks]

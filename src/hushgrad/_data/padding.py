@@ -31,7 +31,7 @@ _COMMON_LIMIT = 64
 
 
 def rung(length: int, bits: int) -> int:
-    """The next number with at most `bits` significant bits.
+    """Round `length` up to the next number with at most `bits` significant bits.
 
     Libraries ask whether a mask has any padding, so all the items of a rung get some. Those at a common limit get
     none, and so form a group of their own.
@@ -43,7 +43,7 @@ def rung(length: int, bits: int) -> int:
 
 
 def bits_for(batch_size: int) -> int:
-    """A larger batch can afford a finer ladder."""
+    """The significant bits of the padded lengths. A larger batch can afford a finer ladder."""
     return 1 if batch_size < 64 else 2 if batch_size < 1024 else 3
 
 
@@ -58,11 +58,9 @@ class Padding(NamedTuple):
 
 
 def learn_padding(collate: Callable[[list[int]], Sequence[Tensor]], count: int) -> dict[int, Padding]:
-    """By the place of each tensor among the batch's. `collate` gives those for some of `count` items."""
-    alone, pair = (
-        [collate([item]) for item in range(count)],
-        functools.cache(lambda *both: collate(list(both))),
-    )
+    """Find how each of a batch's tensors is padded, by its place. `collate` gives them for some of `count` items."""
+    alone = [collate([item]) for item in range(count)]
+    pair = functools.cache(lambda *both: collate(list(both)))
     items = [item for item in range(count) if form_of(alone[item]) == form_of(alone[0])]
     paddings = {}
     for place, first in enumerate(alone[0]):
@@ -90,7 +88,7 @@ def _with_dimension(padding: Padding, dim: int, long: Tensor, short: Tensor, bot
         return padding
     # How well the short item fits each place in which it could lie, with the side and the fill.
     found: list[tuple[int, bool, int, Any]] = []
-    own = short.narrow(stacked[0], 0, 1)
+    short_row = short.narrow(stacked[0], 0, 1)
     rows = both.split(1, stacked[0])
     for row in [row for row in rows if not any(map(row.equal, long.split(1, stacked[0])))] or rows:
         for is_left in (True, False):
@@ -99,7 +97,7 @@ def _with_dimension(padding: Padding, dim: int, long: Tensor, short: Tensor, bot
             filled = row.narrow(dim, 0 if is_left else width - count, count).flatten()
             content = row.narrow(dim, width - length if is_left else 0, length)
             if len(filled) and ((filled == filled[0]) | (filled != filled)).all():
-                fit = int((content == own).sum()) if content.shape == own.shape else 0
+                fit = int((content == short_row).sum()) if content.shape == short_row.shape else 0
                 found.append((fit, not is_left, len(found), filled[0].item()))
     if not found:
         return padding
@@ -115,9 +113,8 @@ class Ladder:
     form: tuple[Hashable, ...] = ()  # of the tensors that `paddings` are for
     paddings: Mapping[int, Padding] = field(default_factory=dict)
     most_rows: int | None = None  # where an item is a person, whose rows are filled up to a power of two
-    varying: frozenset[tuple[bytes, int]] = (
-        frozenset()
-    )  # the Python values that differ from item to item, as names do
+    # The Python values that differ from item to item, as names do.
+    varying: frozenset[tuple[bytes, int]] = frozenset()
 
     def buckets(self, table: Table, *, pads: bool = True) -> list[Bucket]:
         places = [
@@ -135,7 +132,9 @@ class Ladder:
         }
         varying = {place: dims for place, padding in paddings.items() if (dims := self._padded_dims(padding))}
         everyone = range(len(table.indices))
-        own: Sequence[Any] = list(zip(*shapes.values(), strict=True)) if shapes else [()] * len(everyone)
+        item_shapes: Sequence[Any] = (
+            list(zip(*shapes.values(), strict=True)) if shapes else [()] * len(everyone)
+        )
         # Whether a value is hidden must not depend on the sample, so items are grouped by any other.
         others = [
             column
@@ -147,7 +146,7 @@ class Ladder:
         values = list(zip(*(map(identity, column) for column in others), strict=True)) or [()] * len(everyone)
         targets = {
             key: self._target(dict(zip(shapes, key, strict=True)), paddings if pads else {})
-            for key in set(own)
+            for key in set(item_shapes)
         }
 
         def stack(rows: Sequence[int], target: Sequence[Sequence[int]]) -> Stack:
@@ -159,14 +158,15 @@ class Ladder:
             return Stack(table.indices[list(rows)], table.structure, columns, varying)
 
         def unpadded(rows: Sequence[int]) -> list[Stack]:
-            groups = rows_by_key(own[row] for row in rows)
-            return [stack([rows[place] for place in group], own[rows[group[0]]]) for group in groups]
+            groups = rows_by_key(item_shapes[row] for row in rows)
+            return [stack([rows[place] for place in group], item_shapes[rows[group[0]]]) for group in groups]
 
-        buckets, sizes = [], {key: sum(shape.numel() for shape in key) for key in targets}
-        for rows in rows_by_key(zip(map(targets.__getitem__, own), values, strict=True)):
-            target = targets[own[rows[0]]]
-            rows.sort(key=lambda row: sizes[own[row]])
-            is_padded = own[rows[0]] != target
+        buckets = []
+        sizes = {key: sum(shape.numel() for shape in key) for key in targets}
+        for rows in rows_by_key(zip(map(targets.__getitem__, item_shapes), values, strict=True)):
+            target = targets[item_shapes[rows[0]]]
+            rows.sort(key=lambda row: sizes[item_shapes[row]])
+            is_padded = item_shapes[rows[0]] != target
             buckets.append(
                 Bucket(stack(rows, target), target if is_padded else None, functools.partial(unpadded, rows))
             )
@@ -218,8 +218,9 @@ class Ladder:
 
 
 def _padded(tensors: Sequence[Tensor], shape: Sequence[int], padding: Padding) -> Tensor:
-    """A person's missing rows repeat the first, so that the model gets valid input. Their losses count for nothing."""
-    stacked, dim = tensors[0].new_full((len(tensors), *shape), padding.fill), padding.rows_dim
+    """Pad and stack. A person's missing rows repeat the first, to give valid input. Their losses count for nothing."""
+    stacked = tensors[0].new_full((len(tensors), *shape), padding.fill)
+    dim = padding.rows_dim
     for padded, tensor in zip(stacked, tensors, strict=True):
         place = padded
         for axis, length in enumerate(tensor.shape):

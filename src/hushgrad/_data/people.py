@@ -32,8 +32,6 @@ class PerPerson:
         reduction: the "mean" or the "sum" of a person's losses.
     """
 
-    _owners: Sequence[Hashable] = ()
-
     def __init__(
         self,
         dataset: Any,
@@ -60,16 +58,16 @@ class PerPerson:
 
     def __getitem__(self, person: int) -> list[Any]:
         """All the rows of one person. People are numbered in the order in which they first own a row."""
-        return [self._dataset[row] for row in self._own(range(len(self))[person]).tolist()]
+        return [self._dataset[row] for row in self._rows_of(range(len(self))[person]).tolist()]
 
-    def _own(self, person: int) -> NDArray[np.int64]:
+    def _rows_of(self, person: int) -> NDArray[np.int64]:
         return self._rows[self._starts[person] : self._starts[person + 1]]
 
     def _taken(self, person: int, draw: int) -> list[int]:
-        own = self._own(person)
-        if len(own) > self.max_rows:
-            own = np.random.default_rng([draw, person]).choice(own, self.max_rows, replace=False)
-        return list(own.tolist())
+        rows = self._rows_of(person)
+        if len(rows) > self.max_rows:
+            rows = np.random.default_rng([draw, person]).choice(rows, self.max_rows, replace=False)
+        return list(rows.tolist())
 
 
 def rows_of(dataset: Any) -> Any:
@@ -106,7 +104,7 @@ def _numbered(owners: Any) -> tuple[NDArray[np.int64], list[Hashable]]:
 
 
 def _by_value(owner: Any) -> Hashable:
-    """None for NaN, or for an object that equals only itself: either would make a person of every row."""
+    """A hashable `owner`. None for NaN or an object that equals only itself, which would make a person of each row."""
     owner = owner.tolist() if hasattr(owner, "tolist") else owner
     if isinstance(owner, tuple | list):
         parts = tuple(map(_by_value, owner))
@@ -124,7 +122,7 @@ class _People(NamedTuple):
 
 @dataclass(frozen=True)
 class _PeopleReader(Reader):
-    """An item is a list of one person's rows."""
+    """Reads a `PerPerson`: an item is a list of one person's rows."""
 
     of_rows: Reader
 
@@ -141,7 +139,8 @@ class _PeopleReader(Reader):
 
     def _sliced(self, load: Load) -> Table:
         taken = [self.dataset._taken(person, load.draw) for person in load.indices.tolist()]
-        rows, counts = self.of_rows._sliced(Load(np.concatenate(taken))), list(map(len, taken))
+        rows = self.of_rows._sliced(Load(np.concatenate(taken)))
+        counts = list(map(len, taken))
         shares = {count: self._filled([[None] * count])[1] for count in set(counts)}
         columns: list[Any] = [column[:, 0].split(counts) for column in rows.columns]  # type: ignore[call-overload]
         structure, leaves = taken_apart(_People([column[0] for column in columns], shares[counts[0]]))
@@ -149,11 +148,11 @@ class _PeopleReader(Reader):
         return Table(load.indices, structure, [*kinds, *columns, [shares[count] for count in counts]])
 
     def _filled(self, people: Sequence[list[Any]]) -> tuple[list[Any], Tensor]:
-        """Short lists repeat their own first row, so that no person's values reach another's gradient."""
+        """Pad people to one count of rows. Each repeats their own first, so that no values reach another's gradient."""
         most = max(map(len, people))
-        counts = torch.tensor([[len(own)] for own in people], device="cpu")
+        counts = torch.tensor([[len(person)] for person in people], device="cpu")
         shares = (torch.arange(most, device="cpu") < counts).double()
-        rows = [row for own in people for row in own + own[:1] * (most - len(own))]
+        rows = [row for person in people for row in person + person[:1] * (most - len(person))]
         return rows, shares / counts if self.dataset._reduction == "mean" else shares
 
     def content(self, batch: Any) -> Any:
@@ -180,5 +179,6 @@ def nested(dataset: Any) -> Iterator[Any]:
     yield dataset
     if isinstance(dataset, PerPerson | Subset):
         yield from nested(dataset._dataset if isinstance(dataset, PerPerson) else dataset.dataset)
-    for part in dataset.datasets if isinstance(dataset, ConcatDataset) else ():
-        yield from nested(part)
+    if isinstance(dataset, ConcatDataset):
+        for part in dataset.datasets:
+            yield from nested(part)

@@ -59,7 +59,7 @@ def dataset_size(dataset: Any) -> int:
 
 
 class PublicSize(NamedTuple):
-    """A dataset whose own size is secret, with the size to plan from, and the release that gave that size if any."""
+    """A dataset whose true size is secret, with the size to plan from, and the release that gave that size if any."""
 
     dataset: Any
     size: int
@@ -93,7 +93,7 @@ class Reader:
         return self.collate_fn is None and type(self) is Reader
 
     def collate(self, items: Sequence[Any], *, are_used_up: bool = False) -> Any:
-        """`collate_fn` may pad an item in place, so it gets copies of any that will be used again."""
+        """Collate `items`. `collate_fn` may pad one in place, so it gets copies unless they `are_used_up`."""
         if self.collate_fn is not None:
             return self.collate_fn(list(items) if are_used_up else [copy_of_item(item) for item in items])
         try:
@@ -107,7 +107,7 @@ class Reader:
             ) from error
 
     def items(self, indices: Sequence[int], draw: int = 0) -> list[Any]:
-        """Each is read alone and copied, as a dataset may transform rows together, or read into one buffer."""
+        """Read and copy each item alone, as a dataset may transform rows together, or read into one buffer."""
         if read_many := getattr(self.dataset, "__getitems__", None):
             return [copy_of_item(read_many([index])[0]) for index in indices]
         return [copy_of_item(self.dataset[index]) for index in indices]
@@ -120,7 +120,9 @@ class Reader:
         if self.collate_fn is None and type(self.rows.dataset) is TensorDataset:
             table = self._sliced(load)
             return [table], [torch.as_tensor(column)[:, 0] for column in table.columns] if wanted else None
-        indices, state, batch = load.indices.tolist(), PythonState(self._holders), None
+        indices = load.indices.tolist()
+        state = PythonState(self._holders)
+        batch = None
         with seeded(load.seed, _HOST):
             items = self.items(indices, load.draw)
             if wanted:
@@ -141,7 +143,7 @@ class Reader:
         return Table(load.indices, taken_apart(columns)[0], [column.detach() for column in columns])
 
     def _stacked(self, load: Load, items: list[Any]) -> list[Table] | None:
-        """torch's own collate function only stacks, so it may be given all items at once if they have one form."""
+        """Collate all items at once, if they have one form and the collate function is torch's, which only stacks."""
         if not self.has_fixed_shapes or len(set(map(_form, items))) > 1:
             return None
         structure, first = taken_apart(self.collate(items[:1]))
@@ -176,7 +178,7 @@ class Reader:
 
     @contextmanager
     def aside(self, seed: int | None = 0) -> Iterator[None]:
-        """For reading that is not part of a step. It leaves no trace in the dataset, `collate_fn` or a generator."""
+        """Make the block's reading, which is no step's, leave no trace in the dataset, `collate_fn` or a generator."""
         state = PythonState(self._holders)
         try:
             with seeded(seed, _HOST):
@@ -223,7 +225,7 @@ class Reader:
 
 
 def _form(item: Any) -> Hashable:
-    """Its keys, types and dtypes. torch would convert a batch to those of its first item, or to the widest."""
+    """An item's keys, types and dtypes. torch would convert a batch to those of its first item, or to the widest."""
     structure, found = taken_apart(item)
     return structure, *(
         leaf if type(leaf) is str else (id(type(leaf)), getattr(leaf, "dtype", None)) for leaf in found

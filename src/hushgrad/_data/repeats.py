@@ -13,9 +13,8 @@ class Origins:
     """Numbers the rows that datasets are selected or joined from, so that one row has one number in all of them."""
 
     def __init__(self) -> None:
-        self._starts: dict[
-            int, tuple[int, object]
-        ] = {}  # by the source's id, which holding the source keeps its own
+        # By the source's id. The source is held too, so that its id is not reused.
+        self._starts: dict[int, tuple[int, object]] = {}
         self._count = 0
 
     def of(self, dataset: Any) -> NDArray[np.int64]:
@@ -42,7 +41,7 @@ def _selected(dataset: Any) -> Any:
 
 
 def require_distinct(dataset: Any, owners: NDArray[np.int64] | None = None) -> None:
-    """With `owners`, a row may repeat within one person's, which are clipped together."""
+    """Refuse a dataset that lists a row twice. With `owners`, one person's may repeat: they are clipped together."""
     if not isinstance(dataset, Subset | ConcatDataset) and _selected(dataset) is None:
         return
     origins = Origins().of(dataset)

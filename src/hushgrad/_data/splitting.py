@@ -11,7 +11,7 @@ Indices: TypeAlias = NDArray[np.int64]
 
 
 class RankShard(NamedTuple):
-    """This rank's part of one micro-batch. It may be empty while other ranks have examples."""
+    """This rank's shard of one micro-batch. It may be empty while other ranks have examples."""
 
     indices: Indices
     largest_size: int  # on any rank
@@ -20,13 +20,14 @@ class RankShard(NamedTuple):
 
 
 def split_sample(sample: Indices, ranks: Ranks, limit: int | None) -> list[RankShard]:
-    """The fewest shares of at most `limit` examples, of even size. Every rank gets as many."""
-    own, most = sample[ranks.rank :: ranks.size], -(-len(sample) // ranks.size)
+    """Split this rank's shard into the fewest even micro-batches of at most `limit`. Every rank gets as many."""
+    shard = sample[ranks.rank :: ranks.size]
+    most = -(-len(sample) // ranks.size)
     if most <= (limit or most):
-        return [RankShard(own, most, 0, True)] if most else []
+        return [RankShard(shard, most, 0, True)] if most else []
     count = -(-most // (limit or most))
     size, larger = divmod(most, count)
     return [
-        RankShard(indices, size + (part < larger), part * size + min(part, larger), part == count - 1)
-        for part, indices in enumerate(np.array_split(own, count))
+        RankShard(indices, size + (number < larger), number * size + min(number, larger), number == count - 1)
+        for number, indices in enumerate(np.array_split(shard, count))
     ]

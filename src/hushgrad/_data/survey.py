@@ -24,8 +24,9 @@ _HOST = torch.device("cpu")
 
 
 def survey_of(reader: Reader, batch_size: int, device: torch.device) -> tuple[Ladder, Survey]:
-    """It is the same on every process, and for every sample."""
-    indices, ladder = _spread(len(reader.dataset), _FOR_CHECKS), ladder_of(reader, batch_size)
+    """Learn the padding, and make examples for the engine's checks. They are the same for all ranks and samples."""
+    indices = _spread(len(reader.dataset), _FOR_CHECKS)
+    ladder = ladder_of(reader, batch_size)
     with reader.aside(), probing(nn.Module()):  # with torch's draws held constant
         items = reader.items(indices)
     with probing(nn.Module()):
@@ -58,7 +59,7 @@ def _spread(size: int, count: int) -> list[int]:
 
 
 def _collated(reader: Reader, items: list[Any]) -> Collated:
-    """The first item meets the same random draws alone as in company."""
+    """Collate `items` from fixed generators, so that the first meets the same random draws alone as in company."""
     with reader.aside():
         return kept(reader.collate(items))
 
@@ -73,7 +74,8 @@ def ladder_of(reader: Reader, batch_size: int) -> Ladder:
 
 
 def _ladder(reader: Reader, batch_size: int) -> Ladder:
-    rows, people = reader.rows, reader.dataset if isinstance(reader.dataset, PerPerson) else None
+    rows = reader.rows
+    people = reader.dataset if isinstance(reader.dataset, PerPerson) else None
     if rows.collate_fn is None and people is None:
         return Ladder(bits_for(batch_size))
     items = rows.items(_spread(len(rows.dataset), _FOR_PADDING if rows.collate_fn else 1))
@@ -87,9 +89,8 @@ def _ladder(reader: Reader, batch_size: int) -> Ladder:
             return []
 
     first, paddings = tensors([0]), learn_padding(tensors, len(items))
-    if people is None or any(
-        padding.is_flat for padding in paddings.values()
-    ):  # whose offsets cannot be repeated
+    # A flat tensor has offsets, which cannot be repeated.
+    if people is None or any(padding.is_flat for padding in paddings.values()):
         people = None
     else:  # each row's share of its person's loss comes last
         paddings[len(first)] = Padding(rows_dim=1, repeats=False)

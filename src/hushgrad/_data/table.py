@@ -25,7 +25,7 @@ class Table:
     columns: list[Tensor | Sequence[Any]]
 
     def __getstate__(self) -> tuple[Any, ...]:
-        """A worker hands each tensor over through a file of its own, so a column's are joined."""
+        """Join each column's tensors for pickling, since a worker hands each tensor over through a file of its own."""
 
         def packed(column: Any) -> Any:
             if isinstance(column, Tensor) or not is_stackable(column[0]):
@@ -45,7 +45,7 @@ class Table:
 
 
 def kept(batch: Any) -> Collated:
-    """`collate_fn` may write the next batch into the same memory."""
+    """Take `batch` apart and copy its leaves, since `collate_fn` may write the next batch into the same memory."""
     structure, leaves = taken_apart(batch)
     return structure, [leaf if type(leaf) is str else _copied(leaf) for leaf in leaves]
 
@@ -75,7 +75,7 @@ def form_of(leaves: Iterable[Any]) -> tuple[Hashable, ...]:
 
 
 def are_equal(one: Collated, other: Collated) -> bool:
-    """Leaves that cannot be compared count as equal."""
+    """Whether two batches of one are equal. Leaves that cannot be compared count as equal."""
 
     def same(first: Any, second: Any) -> bool:
         if is_stackable(first) and is_stackable(second):

@@ -1,4 +1,4 @@
-"""FSDP2 goes on gathering and freeing parameters, but sees no gradient."""
+"""Hooks by which FSDP2 goes on gathering and freeing parameters, but sees no gradient."""
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -89,7 +89,7 @@ def between_blocks(modules: list[Any], call: Callable[[], None]) -> Iterator[Non
 
     def after_forward(module: nn.Module, args: Any, output: Any) -> None:
         with without_torch_function():
-            outputs = [own for own in tree_leaves(output) if isinstance(own, Tensor)]
+            outputs = [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)]
             register_multi_grad_hook(outputs, lambda _: call(), mode="any")
 
     with ExitStack() as hooks:
@@ -99,7 +99,7 @@ def between_blocks(modules: list[Any], call: Callable[[], None]) -> Iterator[Non
 
 
 class _Gate:
-    """Two hooks, one on each side of FSDP2's own."""
+    """Two hooks, one on each side of FSDP2's own, that hand a module's gathered parameters to `track`."""
 
     def __init__(self, slots: list[tuple[nn.Module, str, str]], track: Track) -> None:
         self._slots = slots
@@ -107,7 +107,7 @@ class _Gate:
         self._derived: dict[int, Any] = {}
 
     def before(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        """FSDP2 sends inputs through an autograd function, which would lose track of a position bias."""
+        """Hide inputs made from parameters, such as a position bias: FSDP2's autograd function would lose track."""
         values, structure = tree_flatten((args, kwargs))
         self._derived = {position: value for position, value in enumerate(values) if is_derived(value)}
         for position, value in self._derived.items():

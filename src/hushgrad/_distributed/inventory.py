@@ -9,7 +9,7 @@ from hushgrad._torch.private import members
 
 
 class Inventory:
-    """A walk through a deep model takes longer than many of its layers, and a step needs the lists several times."""
+    """Caches a model's modules and parameters: a step needs them often, and a walk takes longer than many layers."""
 
     def __init__(self, model: nn.Module, rename: Callable[[str], str]) -> None:
         self._model, self._rename = model, rename
@@ -17,7 +17,9 @@ class Inventory:
 
     def _walk(self) -> None:
         self.modules = dict(self._model.named_modules())
-        self.parameters = {self._rename(name): own for name, own in self._model.named_parameters()}
+        self.parameters = {
+            self._rename(name): parameter for name, parameter in self._model.named_parameters()
+        }
         self._modules = list(self.modules.values())
         self._members = members(self._modules)
 

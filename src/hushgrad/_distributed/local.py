@@ -13,7 +13,7 @@ from hushgrad._torch.shards import sparse_rows
 
 
 class LocalSum:
-    """On one process. An embedding table's sum stays a list of rows while that is the smaller form."""
+    """The sums of a single process. An embedding table's stays a list of rows while that is the smaller form."""
 
     def __init__(self, parameters: Mapping[str, Tensor]) -> None:
         self._parameters = parameters
@@ -28,7 +28,7 @@ class LocalSum:
                 name: [] for name, p in self._parameters.items() if contribution.has_rows(name, p.shape)
             }
             dense = {name: p for name, p in self._parameters.items() if name not in self._rows}
-            # Each block is made only now, in the memory that the records before it have left.
+            # Each block is made only now, in the memory that the gradient factors before it have left.
             for bucket in in_buckets(dense):
                 self._blocks.append(Block(bucket))
                 contribution.add_to(self._blocks[-1].parts, True)
@@ -52,12 +52,12 @@ class LocalSum:
         if not (self._blocks or self._rows):
             self._blocks = list(map(Block.zeros, in_buckets(self._parameters)))
         return totals_of(self._blocks) | {
-            name: _joined(own, self._parameters[name]) for name, own in self._rows.items()
+            name: _joined(rows, self._parameters[name]) for name, rows in self._rows.items()
         }
 
 
 class TableSum:
-    """For sharded tables: this rank's rows, under their global ids. They go to their owners with the update."""
+    """The sums of sharded tables: this rank's rows, under their global ids. The update sends them to their owners."""
 
     def __init__(self, parameters: Mapping[str, Tensor]) -> None:
         self._parameters = parameters

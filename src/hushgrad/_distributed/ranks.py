@@ -1,4 +1,4 @@
-"""The processes that train together, and how they stay of one mind."""
+"""The processes that train together, and the small collectives by which they agree and share errors."""
 
 import contextlib
 import json
@@ -31,7 +31,8 @@ def _side_of(group: dist.ProcessGroup) -> dist.ProcessGroup:
     The ranks wait for each other in it, so it has the time-out that the user gave, if there is one.
     """
     if group not in _sides:
-        ranks, partial = dist.get_process_group_ranks(group), group.size() < dist.get_world_size()
+        ranks = dist.get_process_group_ranks(group)
+        partial = group.size() < dist.get_world_size()
         timeout = chosen_timeout(group) or chosen_timeout(dist.group.WORLD)
         _sides[group] = dist.new_group(ranks, timeout, "gloo", use_local_synchronization=partial)
     return _sides[group]
@@ -40,7 +41,7 @@ def _side_of(group: dist.ProcessGroup) -> dist.ProcessGroup:
 class Ranks:
     """The processes that train together. All must call the same methods, in the same order.
 
-    Votes go over a gloo group of their own, so that they can never be paired with a model's collective.
+    Their collectives use a gloo group of their own, `side`, so that they can never be paired with a model's.
     `others` are the groups that the model uses beside `group`, in the same order on all ranks.
     """
 
@@ -48,7 +49,7 @@ class Ranks:
         self.join(group, others)
 
     def join(self, group: dist.ProcessGroup | None, others: Iterable[dist.ProcessGroup] = ()) -> None:
-        """A framework may replicate a model that was built for one process. This must come before the first pass."""
+        """Join `group`, before the first pass. A framework may replicate a model that was built for one process."""
         self.group = group
         self.rank, self.size = (0, 1) if group is None else (group.rank(), group.size())
         self.side = _side_of(group) if group is not None and self.size > 1 else None
@@ -60,12 +61,12 @@ class Ranks:
         return self.side is not None and self.side in _severed
 
     def require_all_to(self, action: Literal["save", "load"]) -> None:
-        """Raise on all processes if any other is at another vote, as when a signal has reached only some."""
+        """Raise on all processes unless all are about to do `action`, as when a signal has reached only some."""
         if self.side is not None:
-            self._heard(*self._vote(_FINE, "", action))
+            self._message_or_raise(*self._all_reduce_status(_FINE, "", action))
 
     def raise_if_peer_failed(self) -> None:
-        """Every vote does this too."""
+        """Raise if another process has raised within `together`. `any` and `first` do this too."""
         self.first(None)
 
     def any(self, condition: bool) -> bool:
@@ -83,17 +84,19 @@ class Ranks:
         """The message from the lowest rank that gives one."""
         if self.side is None:
             return message
-        return self._heard(*self._vote(_FINE if message is None else _CAUSE, message or ""))
+        level = _FINE if message is None else _CAUSE
+        return self._message_or_raise(*self._all_reduce_status(level, message or ""))
 
-    def _heard(self, level: int, rank: int, text: str) -> str | None:
+    def _message_or_raise(self, level: int, rank: int, text: str) -> str | None:
         if level > _CAUSE:
             kind = PeerError if level == _RAISED else PeerOutOfMemoryError
-            raise kind(f"Rank {rank} stopped, so all ranks do. {text} {_RESTART * self.is_severed}".strip())
+            advice = _RESTART if self.is_severed else ""
+            raise kind(f"Rank {rank} stopped, so all ranks do. {text} {advice}".strip())
         return text if level == _CAUSE else None
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
-        """Make an exception in the block an error on every process, at its next vote."""
+        """Make an exception in the block an error on every process, at its next collective here."""
         if self.side is None:
             yield
             return
@@ -115,25 +118,25 @@ class Ranks:
     def _announce(self, error: BaseException) -> None:
         level = _OUT_OF_MEMORY if is_out_of_memory(error) else _RAISED
         try:
-            outcome = self._vote(level, f"{type(error).__name__}: {error}")
+            outcome = self._all_reduce_status(level, f"{type(error).__name__}: {error}")
         except (RuntimeError, PeerError):
             self._sever()
         else:
             if outcome[0] > level:  # less memory would not mend what another rank has met
-                self._heard(*outcome)
+                self._message_or_raise(*outcome)
         if self.is_severed:
             error.add_note(_RESTART)
 
     @contextlib.contextmanager
     def reducing(self) -> Iterator[None]:
-        """An exception in the block leaves the others' reductions unpaired for good, so it ends the job."""
+        """End the job on an exception in the block, since that leaves the others' reductions unpaired for good."""
         try:
             yield
         except BaseException:
             self._sever()
             raise
 
-    def _vote(self, level: int, text: str, action: str | None = None) -> tuple[int, int, str]:
+    def _all_reduce_status(self, level: int, text: str, action: str | None = None) -> tuple[int, int, str]:
         assert self.side is not None
         if self.is_severed and level <= _CAUSE:
             raise PeerError(_RESTART)
@@ -141,10 +144,11 @@ class Ranks:
         options.reduceOp = dist.ReduceOp(dist.ReduceOp.MAX)
         if level > _CAUSE:
             options.timeout = _PATIENCE
-        own, code = level * self.size + self.size - 1 - self.rank, _ACTIONS.index(action)
-        ballot = torch.tensor([own, code, -code], device="cpu")
-        self.side.allreduce([ballot], options).wait()
-        highest, greatest_code, least_code = ballot.abs().tolist()
+        priority = level * self.size + self.size - 1 - self.rank
+        code = _ACTIONS.index(action)
+        status = torch.tensor([priority, code, -code], device="cpu")
+        self.side.allreduce([status], options).wait()
+        highest, greatest_code, least_code = status.abs().tolist()
         level, from_last = divmod(highest, self.size)
         rank = self.size - 1 - from_last
         if level <= _CAUSE and greatest_code != least_code:
@@ -160,12 +164,12 @@ class Ranks:
     def _are_paired(self) -> bool:
         """Whether all ranks have issued as many collectives.
 
-        NCCL only queues one, so a rank can come to a vote with gathers that a rank which has raised never joined.
+        NCCL only queues one, so a rank can come here with gathers that a rank which has raised never joined.
         A second try would pair them with other blocks.
         """
         now = list(map(collectives_issued, self._model_groups))
-        issued = [own - before for own, before in zip(now, self._issued_before or now, strict=True)]
-        extremes = torch.tensor([[own, -own] for own in issued], device="cpu")
+        issued = [count - before for count, before in zip(now, self._issued_before or now, strict=True)]
+        extremes = torch.tensor([[count, -count] for count in issued], device="cpu")
         dist.all_reduce(extremes, dist.ReduceOp.MAX, self.side)
         return not extremes.sum(1).any()
 
@@ -188,8 +192,8 @@ class Ranks:
             return message
         length = torch.tensor([len(message)], device="cpu")
         dist.broadcast(length, group=self.side, group_src=rank)
-        own = list(message) if self.rank == rank else [0] * int(length)
-        content = torch.tensor(own, dtype=torch.uint8, device="cpu")
+        values = list(message) if self.rank == rank else [0] * int(length)
+        content = torch.tensor(values, dtype=torch.uint8, device="cpu")
         dist.broadcast(content, group=self.side, group_src=rank)
         return content.numpy().tobytes()
 
@@ -204,16 +208,17 @@ class Ranks:
     def least(self, number: int) -> int:
         """The least that any process gives."""
         self.raise_if_peer_failed()
-        return int(min(self.total([number * (rank == self.rank) for rank in range(self.size)])))
+        numbers = [number if rank == self.rank else 0 for rank in range(self.size)]
+        return int(min(self.total(numbers)))
 
     def require_same(self, settings: Mapping[str, Any]) -> None:
         """Raise on this process if its `settings` differ from rank 0's. Call it inside `together`."""
         if self.side is None:
             return
-        own = json.dumps(settings, default=repr)
+        encoded = json.dumps(settings, default=repr)
         self.raise_if_peer_failed()
-        first = json.loads(self.share(own.encode()))
-        for name, value in json.loads(own).items():
+        first = json.loads(self.share(encoded.encode()))
+        for name, value in json.loads(encoded).items():
             if value != first.get(name):
                 raise SettingError(
                     f"The ranks disagree on {name}: {str(first.get(name))[:200]} on rank 0, {str(value)[:200]} on "

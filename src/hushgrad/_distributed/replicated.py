@@ -10,7 +10,7 @@ from hushgrad._distributed.sums import Block, Contribution, in_buckets, totals_o
 
 
 class ReplicatedSum:
-    """One all-reduce for each bucket and logical batch, which runs while the next bucket is summed."""
+    """Sums over DDP's ranks: one all-reduce for each bucket and step, which runs while the next bucket is summed."""
 
     def __init__(self, parameters: Mapping[str, Tensor], group: dist.ProcessGroup) -> None:
         self._buckets = in_buckets(parameters)

@@ -23,7 +23,7 @@ _MESH = attrgetter("device_mesh")
 
 
 class ShardedSum:
-    """A reduce-scatter for each bucket and micro-batch, so that no process holds the whole gradient."""
+    """Sums over FSDP2's ranks: a reduce-scatter for each bucket and micro-batch, so none holds the whole gradient."""
 
     def __init__(self, parameters: Mapping[str, Tensor], device: torch.device) -> None:
         self._buckets = in_buckets(parameters, _MESH)
@@ -34,7 +34,8 @@ class ShardedSum:
     def add(self, contribution: Contribution, last: bool) -> None:
         if isinstance(contribution, HeldSums):
             for index, bucket in enumerate(self._buckets):
-                self._keep(index, torch.cat([self._take_shard(contribution, *own) for own in bucket.items()]))
+                shards = [self._take_shard(contribution, *entry) for entry in bucket.items()]
+                self._keep(index, torch.cat(shards))
             return
         in_flight: deque[tuple[int, Tensor, Any]] = deque()
         for index, bucket in enumerate(self._buckets):
@@ -59,7 +60,8 @@ class ShardedSum:
     def finish(self) -> dict[str, Tensor]:
         totals: dict[str, Tensor] = {}
         for index, bucket in enumerate(self._buckets):
-            first, owned = next(iter(bucket)), [local(parameter) for parameter in bucket.values()]
+            first = next(iter(bucket))
+            owned = [local(parameter) for parameter in bucket.values()]
             sizes = [self._shards[name].elements for name in bucket]
             flat = self._flats.get(index)
             if flat is None:
@@ -67,9 +69,9 @@ class ShardedSum:
             if (replicas := self._shards[first].replicas) is not None:
                 dist.all_reduce(flat, group=replicas)
             # A shard may have been offloaded to the CPU.
-            runs = views(flat, [own.shape for own in owned], sizes)
+            runs = views(flat, [shard.shape for shard in owned], sizes)
             totals.update(
-                (name, run.to(own.device)) for name, run, own in zip(bucket, runs, owned, strict=True)
+                (name, run.to(shard.device)) for name, run, shard in zip(bucket, runs, owned, strict=True)
             )
         return totals
 
@@ -77,8 +79,8 @@ class ShardedSum:
 class Scatterer:
     """Reduce-scatters sums while the backward pass that makes them goes on.
 
-    The ranks may take different routes, and so have different sums ready. They vote, and any that lacks one sends
-    zeros.
+    The ranks may take different paths, and so have different sums ready. They agree on those to send, and any that
+    lacks one sends zeros.
     """
 
     def __init__(self, parameters: Mapping[str, Tensor], device: torch.device, ranks: Ranks) -> None:
@@ -87,7 +89,7 @@ class Scatterer:
         self._in_flight: deque[tuple[Bucket, Tensor, Any]] = deque()
 
     def advance(self, sums: HeldSums) -> None:
-        """Start on those that are ready. They travel until the next call."""
+        """Start scattering the sums that are ready on any rank. They travel until the next call."""
         self._ranks.raise_if_peer_failed()
         counts = self._ranks.total([name in sums.dense for name in self._parameters])
         ready = dict(itertools.compress(self._parameters.items(), counts))
@@ -105,8 +107,9 @@ class Scatterer:
         while self._in_flight:
             bucket, part, work = self._in_flight.popleft()
             work.wait()
-            for name, own in zip(bucket, part.split([self._shards[n].elements for n in bucket]), strict=True):
-                sums.shards[name] = own.add_(sums.shards[name]) if name in sums.shards else own
+            sizes = [self._shards[name].elements for name in bucket]
+            for name, shard in zip(bucket, part.split(sizes), strict=True):
+                sums.shards[name] = shard.add_(sums.shards[name]) if name in sums.shards else shard
 
 
 def _start_scattering(

@@ -37,7 +37,7 @@ class _Unwrapped(nn.Module):
 
 
 class ParallelStrategy:
-    """Each parameter is reduced by how it is held: a DTensor is sharded, and anything else is replicated."""
+    """How a model is spread over processes, and so how its sums are reduced: DTensors sharded, the rest replicated."""
 
     def __init__(self, model: nn.Module) -> None:
         if not isinstance(model, nn.Module):
@@ -66,12 +66,12 @@ class ParallelStrategy:
         self._sharded = fsdp.sharded_modules(self.module)
         self._inventory = Inventory(self.module, self.plain_name)
         for module in self.modules.values():
-            BeforeConversion.run_now(module)  # an earlier trainer may still owe a table its noise
-        own = {id(module.weight) for module in self.modules.values() if is_sharded_table(module)}
+            BeforeConversion.run_now(module)  # an earlier trainer may still have noise pending for a table
+        table_ids = {id(module.weight) for module in self.modules.values() if is_sharded_table(module)}
         self.sharded_tables = {
-            name: weight for name, weight in self.parameters().items() if id(weight) in own
+            name: weight for name, weight in self.parameters().items() if id(weight) in table_ids
         }
-        # Hides some tables for one pass, and yields the proxies that get their gradients. Only `_tables` sets it.
+        # Hides some tables for one pass, and yields proxies that get their gradients. `PrefetchedTables` sets it.
         self.hiding_tables: Callable[[], AbstractContextManager[dict[str, nn.Parameter]]] = _no_tables
         self.prefetched_tables: set[str] = set()  # their weights' names
         self._shards = self._checked_shards()
@@ -79,7 +79,7 @@ class ParallelStrategy:
             group for shard in self._shards for group in (shard.group, shard.replicas) if group is not None
         ]
         self.ranks = Ranks(self._group(), used)
-        # Those that must run their passes in step with this one, as the passes hold collectives.
+        # The ranks that must run their passes in step with this one, as the passes hold collectives.
         self.peers = self.ranks if self.is_sharded else Ranks(None)
 
     def parameters(self, *, look_again: bool = True) -> dict[str, nn.Parameter]:
@@ -99,7 +99,7 @@ class ParallelStrategy:
         return self._inventory.modules
 
     def plain_name(self, name: str) -> str:
-        """A parameter's or buffer's name without what wrappers add, and so the same in every layout."""
+        """A parameter's or buffer's name without what wrappers add, and so the same under every parallel strategy."""
         for prefix in self._wrappers:
             if name.startswith(f"{prefix}module."):
                 name = prefix + name.removeprefix(f"{prefix}module.")
@@ -162,11 +162,11 @@ class ParallelStrategy:
     def obstacle_to_compiling(self) -> str | None:
         if self.is_sharded:
             return "the model is sharded, and its collectives cannot be part of the graph"
-        return "its tables are served from fetched rows" if self.hiding_tables is not _no_tables else None
+        return "its tables are read from prefetched rows" if self.hiding_tables is not _no_tables else None
 
     @contextmanager
     def unwrapped(self) -> Iterator[None]:
-        """For one pass, DDP does nothing but call its module. It then has no collectives, and can be traced."""
+        """Make DDP do nothing but call its module, for one pass. It then has no collectives, and can be traced."""
         with ExitStack() as stack:
             for wrapper in self._replicated:
                 stack.callback(setattr, wrapper, "__class__", type(wrapper))
@@ -177,7 +177,7 @@ class ParallelStrategy:
     def exposing(self, track: Track) -> Iterator[None]:
         """For the length of one pass, hand each parameter to `track` before the model uses it."""
         known = self.parameters(look_again=False)
-        parameters = {name: own for name, own in known.items() if name not in self.sharded_tables}
+        parameters = {name: parameter for name, parameter in known.items() if name not in self.sharded_tables}
         with ExitStack() as stack:
             if self._sharded:
                 stack.enter_context(fsdp.exposing_unsharded(self._sharded, parameters, track))
@@ -190,9 +190,13 @@ class ParallelStrategy:
         return fsdp.between_blocks(self._sharded, call)
 
     def scatterer(self) -> Scatterer | None:
-        """For the parameters that FSDP2 has sharded, if any trains."""
+        """A `Scatterer` for the parameters that FSDP2 has sharded, or None if none of them trains."""
         known = self._inventory.parameters.items()
-        sharded = {name: own for name, own in known if own.requires_grad and self.is_under_fsdp(name, own)}
+        sharded = {
+            name: parameter
+            for name, parameter in known
+            if parameter.requires_grad and self.is_under_fsdp(name, parameter)
+        }
         return Scatterer(sharded, self.device, self.ranks) if sharded else None
 
     def new_sums(self, parameters: Mapping[str, Tensor]) -> list[Sum]:
@@ -201,9 +205,16 @@ class ParallelStrategy:
         sharded: dict[str, Tensor] = {}
         tables: dict[str, Tensor] = {}
         for name, parameter in parameters.items():
-            kind = whole if not is_dtensor(parameter) else tables if name in self.sharded_tables else sharded
-            kind[name] = parameter
+            if not is_dtensor(parameter):
+                whole[name] = parameter
+            elif name in self.sharded_tables:
+                tables[name] = parameter
+            else:
+                sharded[name] = parameter
         group = self.ranks.group if self.ranks.size > 1 else None
         sums: list[Sum] = [LocalSum(whole) if group is None else ReplicatedSum(whole, group)]
-        sums += [TableSum(tables)] if tables else []
-        return [*sums, ShardedSum(sharded, self.device)] if sharded else sums
+        if tables:
+            sums.append(TableSum(tables))
+        if sharded:
+            sums.append(ShardedSum(sharded, self.device))
+        return sums

@@ -19,7 +19,7 @@ Bucket = dict[str, Tensor]
 
 
 class Contribution(Protocol):
-    """The weighted sums of some examples. Each parameter's can be taken once."""
+    """The clipped sums of a micro-batch. Each parameter's can be taken once."""
 
     def add_to(self, outs: Mapping[str, Tensor], fresh: bool) -> None:
         """Add each parameter's sum to its flat tensor, or overwrite that if `fresh`."""
@@ -32,7 +32,7 @@ class Contribution(Protocol):
 
 
 class Sum(Protocol):
-    """Every process adds the same number of times, and then finishes, even if it never added."""
+    """A step's sum over micro-batches and ranks. Every process adds as often, perhaps never, and then finishes."""
 
     def add(self, contribution: Contribution, last: bool) -> None: ...
 
@@ -43,7 +43,7 @@ class Sum(Protocol):
 def in_buckets(
     parameters: Mapping[str, Tensor], home: Callable[[Any], Hashable] = attrgetter("device")
 ) -> list[Bucket]:
-    """Runs of small parameters of one `home` and precision. A large one goes alone, and is never copied."""
+    """Group small parameters of one `home` and precision into buckets. A large one goes alone, and is never copied."""
     buckets: list[Bucket] = []
     filling: dict[Hashable, tuple[Bucket, int]] = {}
     for name, parameter in parameters.items():
@@ -62,7 +62,7 @@ def in_buckets(
 
 
 def _place(entry: tuple[str, Tensor]) -> tuple[bool, torch.Size]:
-    """Equal shapes lie together, and odd sizes last, so that the others start at multiples of 16 bytes."""
+    """A sort key: equal shapes together, and odd sizes last, so that the others start at multiples of 16 bytes."""
     shape = entry[1].shape
     return shape.numel() % 4 != 0, shape
 

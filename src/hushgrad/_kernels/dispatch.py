@@ -52,7 +52,7 @@ def tuned_backend(device_type: str) -> Backend:
 
 
 class Kernels:
-    """Those of one device: the tuned ones until one of them fails, and plain torch from then on."""
+    """The kernels of one device: the tuned ones until one of them fails, and plain torch from then on."""
 
     def __init__(self, device: torch.device, is_tuned: bool) -> None:
         self._device, self._guard = device, Guard(device)
@@ -89,7 +89,7 @@ class Kernels:
         return self._guard.either(tuned, lambda: plain.words(noise, blocks))
 
     def products(self) -> TorchProducts:
-        """A backend's products fall back by themselves, so that a sum is rounded as its norm was."""
+        """The backend's norms and sums. They fall back by themselves, so that a sum is rounded as its norm was."""
         return self._backend.products(self._guard)
 
 

@@ -15,7 +15,7 @@ _OPTIONS = {"mutates_args": (), "tags": [torch.Tag.flexible_layout, torch.Tag.cu
 
 
 class TracedProducts(TorchProducts):
-    """The norm layers' formulas are left to the compiler, which fuses them."""
+    """The products as operators that a graph can hold. Norm layers are left to the compiler, which fuses them."""
 
     def example_products(self, left: Tensor, right: Tensor, narrow: bool = False) -> Tensor:
         return _example_products(left, right, narrow)  # type: ignore[no-any-return]

@@ -120,7 +120,8 @@ class FusedAdam(torch.optim.Optimizer):
         and `grads`, `output_params`, `scale` and `grad_norms` must be None, as they must there.
         """
         # GradScaler warns of a deprecation if it finds `grad_scaler` in this method's own signature.
-        scaler, loss = scaler_among(*others, **named), None
+        scaler = scaler_among(*others, **named)
+        loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
@@ -196,7 +197,7 @@ class FusedAdam(torch.optim.Optimizer):
                     new.append((param, state))
                 step, variance = int(state["step"]) + 1, 0.0
                 if settings.noise_correction:
-                    # The same running mean as v's, so it follows a bound that adapts.
+                    # The same running mean as v's, so it follows a clipping norm that adapts.
                     added = 0.0 if noise is None else noise.variance
                     variance = settings.beta2 * state[VARIANCE] + (1 - settings.beta2) * added
                 counts.append((state, step, variance))

@@ -56,7 +56,7 @@ def scaler_among(
     grad_scaler: torch.amp.GradScaler | None = None,
 ) -> torch.amp.GradScaler | None:
     """Check the arguments that DeepSpeed's and Apex's `step` take after the closure."""
-    if any(own is not None for own in (grads, output_params, scale, grad_norms)):
+    if any(value is not None for value in (grads, output_params, scale, grad_norms)):
         raise SettingError(
             "step() reads each parameter's .grad, and takes no grads, output_params, scale or grad_norms. Leave "
             "them out."

@@ -29,7 +29,7 @@ class SavedGroup(dict[str, Any]):
         super().__init__(group, decoupled_weight_decay=bool(group["adam_w_mode"]))
 
     def items(self) -> Any:
-        """torch.distributed.checkpoint requires each of these of a checkpoint, and earlier ones lack the repeat."""
+        """Leave out the repeat: torch.distributed.checkpoint requires each of these, and older files lack it."""
         return {key: self[key] for key in self if key != "decoupled_weight_decay"}.items()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -48,9 +48,9 @@ def check_parameter(param: Tensor) -> None:
 
 def conformed(state: dict[str, Any], param: Tensor, settings: Settings) -> dict[str, Any]:
     """`state` itself if it is what `settings` call for, or else a new dict that is."""
-    own = param.dtype
-    dtypes = (own, own) if own is torch.float64 else settings.moment_dtypes
-    wants_master = settings.master_weights and own.itemsize == 2
+    param_dtype = param.dtype
+    dtypes = (param_dtype, param_dtype) if param_dtype is torch.float64 else settings.moment_dtypes
+    wants_master = settings.master_weights and param_dtype.itemsize == 2
     if (
         state
         and (state["exp_avg"].dtype, state["exp_avg_sq"].dtype) == dtypes
@@ -82,10 +82,10 @@ def adopt(
             "Build it with the same groups."
         )
     groups, states = [], {}
-    for old, own in zip(saved["param_groups"], current, strict=True):
-        groups.append(_adopt_group(old, own))
+    for old, present in zip(saved["param_groups"], current, strict=True):
+        groups.append(_adopt_group(old, present))
         settings = read_settings(groups[-1], scheduled=True)
-        for index, param in zip(old["params"], own["params"], strict=True):
+        for index, param in zip(old["params"], present["params"], strict=True):
             # torch.distributed.checkpoint fills tensors in place, but files numbers under the index as a string.
             if state := {**saved["state"].get(index, {}), **saved["state"].get(str(index), {})}:
                 states[param] = _adopt_state(state, old.get("step"), param, settings)
@@ -111,7 +111,7 @@ def _adopt_group(saved: Mapping[str, Any], current: Mapping[str, Any]) -> dict[s
 
 
 def _adopt_state(saved: Mapping[str, Any], step: Any, param: Tensor, settings: Settings) -> dict[str, Any]:
-    """A copy of `saved` beside `param`. `step` is the group's count, for layouts that keep it there."""
+    """A copy of `saved` beside `param`. `step` is the group's count, for optimizers that keep it there."""
     step = saved.get("step", step)
     if step is None or not float(step) >= 0 or any(name not in saved for name in MOMENTS):
         raise SettingError(

@@ -40,5 +40,5 @@ class Update:
             self._inner.flush()
 
     def recovering(self) -> AbstractContextManager[None]:
-        """A block around a step. After an error in it, the weights hold each earlier step's update whole."""
+        """Return a context for one step. After an error in it, the weights hold each earlier step's update whole."""
         return nullcontext()

@@ -48,15 +48,15 @@ class NarrowGroupNorm(nn.GroupNorm):
 
 
 class InstanceNormAct1d(_ThenLayers, nn.InstanceNorm1d):
-    """The same for InstanceNorm1d."""
+    """InstanceNorm1d, then the layers that a subclass of BatchNorm held."""
 
 
 class InstanceNormAct2d(_ThenLayers, nn.InstanceNorm2d):
-    """The same for InstanceNorm2d."""
+    """InstanceNorm2d, then the layers that a subclass of BatchNorm held."""
 
 
 class InstanceNormAct3d(_ThenLayers, nn.InstanceNorm3d):
-    """The same for InstanceNorm3d."""
+    """InstanceNorm3d, then the layers that a subclass of BatchNorm held."""
 
 
 _WITH_LAYERS: dict[type[nn.Module], type[nn.Module]] = {
@@ -106,7 +106,7 @@ def with_layers_of(old: _BatchNorm, name: str, new: nn.Module) -> nn.Module:
     # A parameter of the subclass's own may have no effect yet, and would still be lost.
     weights = {key for key, _ in old.named_parameters(recurse=False)} - {"weight", "bias"}
     orders = itertools.permutations(layers) if len(layers) <= _MOST_LAYERS and not weights else ()
-    if (order := next((own for own in orders if _is_followed_by(old, own)), None)) is None:
+    if (order := next((tried for tried in orders if _is_followed_by(old, tried)), None)) is None:
         raise SettingError(
             f"{type(old).__name__} {name!r} does not just normalise and then apply each layer that it holds, so a "
             "part of it would be lost. Replace it yourself, with nn.GroupNorm in place of its normalisation."
@@ -128,16 +128,16 @@ class _MarkedNormalisation(TorchFunctionMode):
 
 
 def _marked(x: Tensor) -> Tensor:
-    """It tells the examples and the channels from each other, and from the other dimensions."""
+    """A made-up normalisation that tells the examples and the channels from each other, and from other dimensions."""
     return 1.5 * x.roll(1, 0) - 0.5 * x.roll(1, 1) + 0.25
 
 
 def _is_followed_by(old: _BatchNorm, order: tuple[str, ...]) -> bool:
     """Whether a copy of `old`, on a made-up input, normalises and then applies these layers, in both modes."""
     twin, cpu = copy.deepcopy(old), torch.device("cpu")
-    if any(own.is_meta for own in twin.state_dict().values()):
-        for own in twin.to_empty(device=cpu).state_dict().values():
-            own.fill_(1)
+    if any(tensor.is_meta for tensor in twin.state_dict().values()):
+        for tensor in twin.to_empty(device=cpu).state_dict().values():
+            tensor.fill_(1)
     twin.to(cpu, torch.float64)
     ranks = {
         nn.BatchNorm1d: (2, 3),

@@ -96,10 +96,12 @@ def private_mean(
             f"Choose a delta well below {1 / size:.2g}.",
             stacklevel=2,
         )
-    keys, middle = Keys(ranks.share(secret)), low / 2 + high / 2
+    keys = Keys(ranks.share(secret))
+    middle = low / 2 + high / 2
     reach = max(high - middle, middle - low)
     device = strategy.device if strategy.parameters() else torch.device("cpu")
-    total, draw = 0.0, int.from_bytes(keys.seed("rows"))
+    total = 0.0
+    draw = int.from_bytes(keys.seed("rows"))
     with ranks.together(), _evaluating(model), seeded(keys.seed("scores", ranks.rank), device):
         runner = Runner(strategy, lambda batch: score_fn(model, reader.content(batch)), score_fn)
         # Every rank runs as many passes, since a sharded model's are collective.
@@ -110,10 +112,8 @@ def private_mean(
                 total += min(max(score, low), high) - middle
     # One item moves (the centred sum / reach, the count) by at most √2.
     std = math.sqrt(2) * sigma
-    centred, count = (
-        noised(ranks.total([total])[0], std * reach, keys, 0, 0),
-        max(noised(size, std, keys, 0, 1), 1.0),
-    )
+    centred = noised(ranks.total([total])[0], std * reach, keys, 0, 0)
+    count = max(noised(size, std, keys, 0, 1), 1.0)
     error = _NORMAL_95 * std * math.hypot(reach, min(abs(centred / count), reach)) / count
     return PrivateMean(
         middle + centred / count, error, bound([(sigma, 1.0, 1)], delta).epsilon, float(delta), sigma
@@ -133,7 +133,7 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
 
 
 def _one_score(reader: Reader, batch: Any, given: object) -> float:
-    """A person's rows are combined as their losses are, and so must pass for losses."""
+    """Reduce what `score_fn` gave to one number. A person's rows are combined as losses, so must pass for those."""
     if isinstance(given, Tensor) and not given.is_complex():
         try:
             scores: Any = reader.losses(batch, given.detach().double().requires_grad_())

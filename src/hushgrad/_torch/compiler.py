@@ -35,12 +35,12 @@ _STRICT = {
 
 
 def strict_guards() -> AbstractContextManager[None]:
-    """A graph is then compiled again whenever a Python number or a hook has changed."""
+    """Make the compiler compile a graph again whenever a Python number or a hook has changed."""
     return torch._dynamo.config.patch(_STRICT)  # type: ignore[no-any-return]
 
 
 def allow_to_vary(tensor: Tensor, dims: Iterable[int]) -> None:
-    """One graph then serves any size of these dimensions, unless the code insists on one."""
+    """Mark `dims` as dynamic, so that one graph serves any size of them, unless the code insists on one."""
     for dim in dims:
         if dim < tensor.dim():
             torch._dynamo.maybe_mark_dynamic(tensor, dim)
@@ -48,7 +48,7 @@ def allow_to_vary(tensor: Tensor, dims: Iterable[int]) -> None:
 
 def traced(function: Callable[..., Any], stand_ins: Sequence[Any]) -> fx.GraphModule:
     """The operators that `function` runs, on the tensors without values that Dynamo has made for its graph's inputs."""
-    mode = next(own.fake_mode for own in stand_ins if hasattr(own, "fake_mode"))
+    mode = next(tensor.fake_mode for tensor in stand_ins if hasattr(tensor, "fake_mode"))
     with mode, enable_python_dispatcher():
         graph: fx.GraphModule = make_fx(function)(*stand_ins)
     graph.graph.eliminate_dead_code()
@@ -76,7 +76,7 @@ def inductor(
     options = {
         "fallback_random": repeats_eager_draws,
         "size_asserts": False,  # Dynamo's guards have checked the sizes
-        "cpp_wrapper": all(own.is_cpu for own in inputs if isinstance(own, Tensor)),
+        "cpp_wrapper": all(value.is_cpu for value in inputs if isinstance(value, Tensor)),
         "triton.cudagraphs": cuda_graphs,
     }
     graph = copy.deepcopy(graph)  # Inductor changes it
@@ -84,7 +84,7 @@ def inductor(
         node.meta.clear()  # else it would pass for an exported graph, whose inputs are never sizes
 
     def with_weights_in_place(flat: fx.GraphModule, stand_ins: Sequence[Any], **settings: Any) -> Any:
-        """A CUDA graph would else keep a copy of each weight. The graph's constants come before its inputs."""
+        """Mark weights as static, or a CUDA graph would copy each. The graph's constants come before its inputs."""
         constants = len(stand_ins) - len(inputs)
         weights = [constants + place for place, value in enumerate(inputs) if isinstance(value, nn.Parameter)]
         settings["static_input_idxs"] = [*range(constants), *weights]
@@ -101,10 +101,10 @@ def inductor(
     return replayed if cuda_graphs else kernels
 
 
-def cause_of(error: BaseException, own: type[Exception]) -> str:
-    """Why a call of a compiled function has failed, in one line. An `own` exception has that as its text."""
+def cause_of(error: BaseException, explained: type[Exception]) -> str:
+    """Why a call of a compiled function has failed, in one line. An `explained` error has that as its text."""
     error = getattr(error, "inner_exception", error)
-    if isinstance(error, own):
+    if isinstance(error, explained):
         return str(error)
     if isinstance(error, torch._dynamo.exc.FailOnRecompileLimitHit):
         return (

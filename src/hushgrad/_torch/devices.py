@@ -18,7 +18,8 @@ def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-    sharing, free = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), int(psutil.virtual_memory().available)
+    sharing = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    free = int(psutil.virtual_memory().available)
     # A container may have a limit of its own. Without one, the file is missing or reads "max".
     with contextlib.suppress(OSError, ValueError):
         limit = int(Path("/sys/fs/cgroup/memory.max").read_text())

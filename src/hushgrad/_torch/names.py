@@ -9,7 +9,7 @@ import torch
 
 from hushgrad._core.errors import HushgradError
 
-# For each module or class, the private members that `_torch_private` uses.
+# For each module or class, the private members that `private.py` uses.
 NAMES = {
     "torch": "_chunk_cat _foreach_add_ _foreach_copy_",
     "torch:Tensor": "_backward_hooks _base _make_subclass _post_accumulate_grad_hooks _version",
@@ -32,7 +32,7 @@ DISTRIBUTED_NAMES = {
     "torch.distributed:ProcessGroup": "_device_types _get_backend _get_sequence_number_for_group",
     "torch.distributed.distributed_c10d": "_get_default_timeout",
 }
-# Those that `_torch_compiler` uses.
+# Those that `compiler.py` uses.
 COMPILER_NAMES = {
     "torch._dispatch.python": "enable_python_dispatcher",
     "torch._dynamo": (
@@ -45,7 +45,7 @@ COMPILER_NAMES = {
     "torch._inductor.compile_fx": "compile_fx compile_fx_inner",
     "torch._inductor.config": "cpp_wrapper fallback_random size_asserts triton.cudagraphs",
 }
-# Those that `_torch_vmap` uses.
+# Those that `vmap.py` uses.
 VMAP_NAMES = {
     "torch": "_VF autograd.function._SingleLevelFunction",
     "torch:Tensor": "_make_wrapper_subclass",
@@ -79,7 +79,7 @@ def require_names(names: Mapping[str, str] = NAMES) -> None:
 
 
 def require_members(instance: Any, owner: str, names: Mapping[str, str] = INSTANCE_NAMES) -> None:
-    """`instance` must have what `names` lists for `owner`."""
+    """Raise unless `instance` has the members that `names` lists for `owner`."""
     for member in names[owner].split():
         try:
             functools.reduce(getattr, member.split("."), instance)

@@ -1,4 +1,4 @@
-"""Every private PyTorch name that hushgrad uses. `_torch_names` lists them, and their tests pin each one."""
+"""Every private PyTorch name that hushgrad uses. `names.py` lists them, and their tests pin each one."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -58,13 +58,13 @@ add_each: Callable[[list[Tensor], list[Tensor]], object] = torch._foreach_add_
 
 @contextmanager
 def without_subclasses() -> Iterator[None]:
-    """Within the block, torch takes a subclass's tensor that has memory of its own for a plain one."""
+    """Make torch treat a subclass's tensor that has memory of its own as a plain tensor, within the block."""
     with torch._C.DisableTorchFunctionSubclass(), torch._C._DisableTorchDispatch():
         yield
 
 
 def as_subclass(tensor: Tensor, kind: type[Tensor]) -> Tensor:
-    """In the same memory and the same graph. Only one that needs a gradient counts as a view."""
+    """Return `tensor` as a `kind`, in the same memory and graph. Only one that needs a gradient counts as a view."""
     return tensor.as_subclass(kind) if tensor.requires_grad else Tensor._make_subclass(kind, tensor)
 
 
@@ -288,7 +288,7 @@ def backward_to(leaves: Sequence[Tensor], output: Tensor, keeps_graph: bool) -> 
 
 
 def after_this_backward_pass(callback: Callable[[], None]) -> None:
-    """Call it from a hook."""
+    """Run `callback` when the current backward pass ends. Call this from a backward hook."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 

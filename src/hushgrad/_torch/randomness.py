@@ -12,9 +12,9 @@ from hushgrad._torch.private import cpu_generator_state
 
 
 def reseed(seed: bytes | int, device: torch.device, outside_torch: bytes | None = None) -> None:
-    """A secret is given as bytes. They fill each generator's whole state, of which `manual_seed` would set 32 bits.
+    """Seed the global generators of torch, NumPy and Python. The last two follow `outside_torch`, if it is given.
 
-    NumPy and Python may be given a seed of their own.
+    A secret is given as bytes. They fill each generator's whole state, of which `manual_seed` would set 32 bits.
     """
     if isinstance(seed, int):
         seed = str(seed).encode()
@@ -33,7 +33,7 @@ def reseed(seed: bytes | int, device: torch.device, outside_torch: bytes | None 
 
 
 def torch_states(device: torch.device) -> list[torch.Tensor]:
-    """Those of torch's generators for the host and for `device`."""
+    """Return the states of torch's generators for the host and for `device`."""
     on_device = [] if device.type == "cpu" else [torch.get_device_module(device).get_rng_state(device)]
     return [torch.get_rng_state(), *on_device]
 
@@ -44,7 +44,7 @@ def states_outside_torch() -> tuple[object, ...]:
 
 
 def host_states() -> tuple[object, ...]:
-    """The same, with torch's generator for the host."""
+    """A value that changes with each draw from the global generator of Python, NumPy or torch on the host."""
     return torch.get_rng_state().numpy().tobytes(), *states_outside_torch()
 
 

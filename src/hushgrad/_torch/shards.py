@@ -63,7 +63,7 @@ def is_sharded_table(module: object) -> bool:
 
 @dataclass(frozen=True)
 class Shard:
-    """A DTensor's rows are cut into equal runs over `group`, the last of which may be short or empty."""
+    """How a DTensor is sharded: its rows are cut into equal runs over `group`. The last may be short or empty."""
 
     group: dist.ProcessGroup
     replicas: dist.ProcessGroup | None

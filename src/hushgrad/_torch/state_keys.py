@@ -1,4 +1,4 @@
-"""A model's state under torch's own keys. The Opacus front's layers otherwise give Opacus's, unless sharded."""
+"""A model's state under torch's own keys. Layers of `hushgrad.opacus` otherwise give Opacus's, unless sharded."""
 
 from contextvars import ContextVar
 from typing import Any
@@ -9,7 +9,7 @@ WANTS_TORCH_KEYS = ContextVar("wants_torch_keys", default=False)
 
 
 def state_with_torch_keys(model: nn.Module) -> dict[str, Any]:
-    """It is the same under any layout."""
+    """Return the model's state dict under torch's own keys, which are the same under any parallel strategy."""
     token = WANTS_TORCH_KEYS.set(True)
     try:
         return model.state_dict()

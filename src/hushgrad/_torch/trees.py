@@ -26,7 +26,7 @@ def is_column(value: object) -> bool:
 
 
 def leaves(tree: Any) -> Iterator[Any]:
-    """Those of pytree, which here opens every mapping and dataclass."""
+    """Yield the leaves of `tree`, as torch's pytree does, but opening every mapping and dataclass too."""
     for leaf in tree_leaves(tree, is_leaf=is_column):
         if isinstance(leaf, Mapping):
             yield from leaves(dict(leaf))
@@ -41,7 +41,7 @@ def tensors_in(tree: Any) -> list[Tensor]:
 
 
 def taken_apart(batch: Any) -> tuple[bytes, list[Any]]:
-    """A batch's structure, and its tensors and values in order. Pickle opens whatever holds them, and misses none."""
+    """Split a batch into its structure and its leaves, in order. Pickle opens whatever holds them, so misses none."""
     leaves: list[Any] = []
 
     def keep(value: Any) -> int | None:
@@ -69,11 +69,11 @@ def put_together(structure: bytes, leaves: Iterable[Any]) -> Any:
 
 
 class _Pickler(pickle.Pickler):
-    """A subclass takes attributes in every version of Python."""
+    """A pickler on which `persistent_id` can be set: only a subclass allows that in every version of Python."""
 
 
 class _Unpickler(pickle.Unpickler):
-    """As `_Pickler`."""
+    """An unpickler on which `persistent_load` can be set."""
 
 
 def _is_leaf(value: Any) -> bool:

@@ -62,12 +62,12 @@ def without_values(kind: type[Tensor], like: Tensor) -> Any:
 
 
 def silence_fallback_warnings() -> None:
-    """`vmap` loops over the examples where an operator has no batching rule, and would ask users to file an issue."""
+    """Silence `vmap`'s request to file an issue when it loops over examples for want of a batching rule."""
     _functorch._set_vmap_fallback_warning_enabled(False)
 
 
 def without_random_rules() -> AbstractContextManager[None]:
-    """Within a kernel from `add_kernel`, random operators then draw for plain tensors."""
+    """Turn off `vmap`'s rules for random operators, so that in a kernel from `add_kernel` they draw plain tensors."""
     return torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(_KEY.FuncTorchVmapMode))
 
 
@@ -92,14 +92,14 @@ def add_kernel(name: str, kernel: Callable[..., Any]) -> None:
 
 
 def operators_with_generator() -> list[str]:
-    """The random ones that `vmap` can run."""
+    """The names of the random operators that `vmap` can run."""
     names = torch._C._dispatch_get_registrations_for_dispatch_key("FuncTorchVmapMode")
     arguments = {name: operator_named(name)._schema.arguments for name in names if name.startswith("aten::")}
     return [name for name in arguments if any(argument.name == "generator" for argument in arguments[name])]
 
 
 def autocast_operators(device: str) -> list[str]:
-    """Those that autocast changes on a kind of device, and that `add_kernel` can still take."""
+    """The names of the operators that autocast changes on a kind of device, and that `add_kernel` can still take."""
     registered = torch._C._dispatch_get_registrations_for_dispatch_key
     taken = set(registered("FuncTorchVmapMode"))
     return [
@@ -110,7 +110,7 @@ def autocast_operators(device: str) -> list[str]:
 
 
 def autocast_kernel(name: str, device: str) -> Callable[..., Any] | None:
-    """It casts the arguments, and calls the operator again with autocast off."""
+    """Return autocast's kernel for an operator, which casts the arguments and calls it again with autocast off."""
     key = getattr(_KEY, f"Autocast{device.upper()}", None)
     operator = operator_named(name)
     if key is None or not operator.has_kernel_for_dispatch_key(key):

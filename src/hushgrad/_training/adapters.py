@@ -26,7 +26,7 @@ def frozen_base(model: nn.Module) -> set[str]:
 
 @contextmanager
 def leaving_out(model: nn.Module, keys: Collection[str]) -> Iterator[None]:
-    """Within the block, `keys` are neither in the model's state dict nor missed when it loads one."""
+    """Leave `keys` out of the model's state dict within the block, and do not miss them when it loads one."""
 
     def drop(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
         for key in keys:

@@ -23,9 +23,10 @@ from hushgrad._training.stored_state import Blanks, Extra, stored_state, weights
 
 
 def save(path: Path, plan: Plan, step: Step, optimizer: Optimizer, extra: Extra) -> None:
-    """Tensors go to a new folder, and the manifest then points to it: a kill leaves the old checkpoint whole."""
+    """Write a checkpoint. Tensors go to a new folder before the manifest names it, so a kill spares the old one."""
     strategy, ranks = step.strategy, step.strategy.ranks
-    folder, is_new = ranks.share(folders.new_name().encode()).decode(), False
+    folder = ranks.share(folders.new_name().encode()).decode()
+    is_new = False
     try:
         with ranks.together(), folders.writing(path):
             found: dict[str, Tensor] = {}
@@ -60,9 +61,9 @@ def save(path: Path, plan: Plan, step: Step, optimizer: Optimizer, extra: Extra)
 def load(
     path: Path, plan: Plan, step: Step, optimizer: Optimizer, extra: Extra, given: Sequence[EarlierRun]
 ) -> Plan:
-    """Read and check everything on every process, and only then change anything. Returns the plan in force.
+    """Load a checkpoint, and return the plan in force. Nothing changes until every process has checked it all.
 
-    The checkpoint of a run that was `given` as earlier is only a start: its weights, and its bound if the rule is the
+    The checkpoint of a run that was `given` as earlier is only a start: its weights, and its C if the rule is the
     same. Any other brings its own earlier runs, in place of those that the weights held.
     """
     strategy, ranks = step.strategy, step.strategy.ranks
@@ -78,7 +79,9 @@ def load(
         try:
             weights = blanks.weights(strategy)
             packed = None if is_start else blanks.optimizer(strategy, optimizer)
-            others = {} if is_start else {name: blanks.extra(name, own) for name, own in extra.items()}
+            others = (
+                {} if is_start else {name: blanks.extra(name, stateful) for name, stateful in extra.items()}
+            )
             left_out = [] if is_start else sorted(saved.state.get("extra", {}).keys() - extra.keys())
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise damaged(path, f"its state cannot be read ({error!r:.200})") from error
@@ -105,9 +108,8 @@ def load(
     if is_start:
         return plan
     earlier = saved.plan.earlier
-    if frozen_base(
-        strategy.module
-    ):  # the checkpoint may have left it out, and so have left its runs in the weights
+    # The checkpoint may have left the frozen base out, and so have left its runs in the weights.
+    if frozen_base(strategy.module):
         earlier = distinct(
             [*earlier, *(run for run in plan.earlier if run.lineage.keys().isdisjoint(step.ledger.lineage))]
         )
@@ -115,7 +117,7 @@ def load(
 
 
 def _keep_charged(saved: Manifest, path: Path, plan: Plan, step: Step) -> None:
-    """The run's later steps stay charged, if this trainer, its model or a folder beside the checkpoint has them.
+    """Keep charged the run's later steps, if this trainer, its model or a folder beside the checkpoint has them.
 
     The same seed takes them again with the same noise, which tells nothing new.
     """
@@ -124,7 +126,10 @@ def _keep_charged(saved: Manifest, path: Path, plan: Plan, step: Step) -> None:
         return
     for run in (*plan.earlier, *plan.on_other_data):
         ledger.keep_charged(run.lineage, run.phases, {})
-    for other in (step.ledger, *(ledgers_beside(path) if ranks.rank == 0 else ())):
+    others = [step.ledger]
+    if ranks.rank == 0:
+        others += ledgers_beside(path)
+    for other in others:
         ledger.keep_charged(other.lineage, other.phases, other.abandoned)
     ledger.abandoned = restored_stretches(json.loads(str(ranks.first(json.dumps(ledger.abandoned)))))
 
@@ -152,5 +157,5 @@ def _require_plan(saved: Manifest, plan: Plan, clipping: dict[str, Any], given: 
 
 
 def _is_same(run: EarlierRun, other: EarlierRun) -> bool:
-    """A report from before runs had names is known by its phases."""
+    """Whether both are one run. A report from before runs had names is known by its phases."""
     return other.covers(run) or (run.lineage, run.spending) == (other.lineage, other.spending)

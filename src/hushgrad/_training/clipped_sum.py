@@ -25,12 +25,10 @@ class ClippedSum:
         clipping: Clipping,
         clipping_norm: float,
     ) -> None:
-        self._strategy, self.parameters, self.clipping_norm, self.tally = (
-            strategy,
-            parameters,
-            clipping_norm,
-            Tally(),
-        )
+        self._strategy = strategy
+        self.parameters = parameters
+        self.clipping_norm = clipping_norm
+        self.tally = Tally()
         self.groups = clipping._groups(
             {name: parameter.requires_grad for name, parameter in parameters.items()}
         )

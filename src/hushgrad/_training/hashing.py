@@ -16,18 +16,25 @@ _PIECE = 1 << 26  # bytes that are copied to the host, or to another rank, at a 
 
 
 def hash_of_model(model: nn.Module) -> str | None:
-    """None if this process holds only part of the weights. It waits for no other."""
+    """Hash the model's weights without waiting for other processes. None if this one holds only a shard of them."""
     return None if any(map(_is_spread, model.parameters())) else hash_of_state(state_with_torch_keys(model))
 
 
 def hash_of_state(state: Mapping[str, Any], ranks: Ranks | None = None) -> str | None:
-    """With `ranks`, all call it and the first gets the hash, for which the others send it their shards."""
-    digest, side, is_first = hashlib.sha256(), ranks and ranks.side, not ranks or ranks.rank == 0
+    """Hash a state dict. With `ranks`, all call it, the others send their shards, and only the first gets the hash."""
+    digest = hashlib.sha256()
+    side = ranks and ranks.side
+    is_first = not ranks or ranks.rank == 0
     if side is None and any(map(_is_spread, state.values())):
         return None
     for value in state.values():
-        own = _pieces(value) if is_first else ()
-        for piece in _gathered(value, side) if side and _is_spread(value) else own:
+        if side and _is_spread(value):
+            pieces = _gathered(value, side)
+        elif is_first:
+            pieces = _pieces(value)
+        else:
+            continue
+        for piece in pieces:
             digest.update(piece.numpy().data)
     return digest.hexdigest() if is_first else None
 
@@ -53,18 +60,18 @@ def _pieces(value: Any) -> Iterator[Tensor]:
 def _gathered(sharded: Tensor, side: dist.ProcessGroup) -> Iterator[Tensor]:
     """On the first rank, the pieces of every shard in order. No rank ever holds the whole tensor."""
     holders = dist.get_process_group_ranks(Shard.of(sharded).group)
-    first, own, size = (
-        dist.get_global_rank(side, 0),
-        dist.get_rank(),
-        torch.zeros(1, dtype=torch.int64, device="cpu"),
-    )
-    if own != first and first in holders:
+    first = dist.get_global_rank(side, 0)
+    rank = dist.get_rank()
+    size = torch.zeros(1, dtype=torch.int64, device="cpu")
+    if rank != first and first in holders:
         for piece in _pieces(sharded):
             dist.send(size.fill_(len(piece)), first, side)
             dist.send(piece, first, side)
         dist.send(size.zero_(), first, side)
-    for holder in holders if own == first else ():
-        if holder == own:
+    if rank != first:
+        return
+    for holder in holders:
+        if holder == rank:
             yield from _pieces(sharded)
             continue
         while dist.recv(size, holder, side) >= 0 and size:

@@ -18,7 +18,7 @@ _SHARE = 0.5
 
 
 class MemoryFit:
-    """Sets the loader's limit, alike on all ranks. `forward(batch)` runs the loss, and leaves nothing behind.
+    """Fits the micro-batch size to memory, alike on all ranks. `forward(batch)` runs the loss and leaves no trace.
 
     An estimate comes first, since Linux kills a process that fills the CPU's memory, and raises no error in it.
     """
@@ -28,7 +28,7 @@ class MemoryFit:
         self._has_estimated = False
 
     def estimate(self) -> None:
-        """Only the first call measures. A pass keeps no more than its forward half allocates in all."""
+        """Set the limit by measuring, on the first call only. A pass keeps no more than its forward half allocates."""
         step = self._step
         if not self._has_estimated and len(sample := step.mechanism.sample(step.keys, step.number)):
             with seeded(step.keys.seed("memory"), step.strategy.device):
@@ -50,8 +50,8 @@ class MemoryFit:
         step, ranks = self._step, self._step.strategy.ranks
         if ranks.is_severed or not (is_out_of_memory(error) or isinstance(error, PeerOutOfMemoryError)):
             return False
-        share = -(-len(step.mechanism.sample(step.keys, step.number)) // ranks.size)
-        if (size := min(share, self._loader.limit or share)) <= 1:
+        shard_size = -(-len(step.mechanism.sample(step.keys, step.number)) // ranks.size)
+        if (size := min(shard_size, self._loader.limit or shard_size)) <= 1:
             self._loader.limit, self._has_estimated = None, False  # so the size was not the cause
             return False
         self._loader.limit, self._has_estimated = -(-size // 2), True

@@ -20,7 +20,8 @@ def run_with_bar(
 ) -> None:
     """Exhaust `steps`. To ask seldom and never show too little, ε is computed for a step that lies ahead."""
     started, first, covered, cost = time.perf_counter(), taken, taken, 0.1
-    spent, losses = "", deque[float](maxlen=_SMOOTHING)
+    spent = ""
+    losses = deque[float](maxlen=_SMOOTHING)
     with tqdm(total=total, initial=taken, unit="step") as bar:
         for step in steps:
             taken += 1

@@ -30,15 +30,16 @@ _of_module: "weakref.WeakKeyDictionary[nn.Module, Provenance]" = weakref.WeakKey
 
 
 class Provenance:
-    """It follows one run's model, and does not keep it alive. All ranks make it together."""
+    """Tracks which private runs one model's weights hold, without keeping it alive. All ranks make it together."""
 
     def __init__(self, strategy: ParallelStrategy) -> None:
-        parameters, self._is_first = strategy.parameters(), strategy.ranks.rank == 0
+        parameters = strategy.parameters()
+        self._is_first = strategy.ranks.rank == 0
         self._modules = weakref.WeakSet(strategy.modules.values())
         self._parameters = weakref.WeakValueDictionary[str, Tensor](parameters)
         self._trained: set[str] = set()
         self._followed = weakref.WeakSet[nn.Module]()
-        self._served = strategy.prefetched_tables  # which a pipeline or lazy noise may change at any time
+        self._prefetched = strategy.prefetched_tables  # which a pipeline or lazy noise may change at any time
         self._versions: dict[str, tuple[int, int]] | None = None  # after this run's latest step or load
         self._past: set[str] = set()  # a fingerprint for each step
         self._unread: list[Tensor] = []
@@ -52,7 +53,9 @@ class Provenance:
         self._parameters.update(parameters := strategy.parameters())
         found = self.others() if self._is_first else ()
         shared = strategy.ranks.first(json.dumps(stored_runs(found)) if found else None)
-        runs = tuple(restored_runs(json.loads(shared), "The ledger")) if shared else ()
+        runs = (
+            tuple(restored_runs(json.loads(shared), "The list of the model's earlier runs")) if shared else ()
+        )
         if not self._trained:
             self.inherited, self._start = runs, _summaries(parameters)
             self._frozen = {
@@ -69,12 +72,13 @@ class Provenance:
         # A seeded run may have the very values that it had when it was run before.
         kept = {name for name, _ in self._present_versions().items() & (self._versions or {}).items()}
         return _runs_in(
-            self._modules, dict(self._parameters), kept | self._served if self._versions else set(), self
+            self._modules, dict(self._parameters), kept | self._prefetched if self._versions else set(), self
         )
 
     def note(self, strategy: ParallelStrategy, runs: Iterable[EarlierRun]) -> None:
-        """The weights now hold `runs`."""
-        self._runs, parameters = tuple(runs), strategy.parameters(look_again=False)
+        """Note that the weights now hold `runs`."""
+        self._runs = tuple(runs)
+        parameters = strategy.parameters(look_again=False)
         trained = [name for name, parameter in parameters.items() if parameter.requires_grad]
         if not self._trained.issuperset(trained) or self._is_superseded():
             self._trained.update(trained)
@@ -84,22 +88,21 @@ class Provenance:
                     self._followed.add(module)
         self._versions = self._present_versions()
         values = (_values(parameters[name]) for name in reversed(trained))
-        if (
-            last := next((found for found in values if found is not None and found.numel() > 1), None)
-        ) is not None:
+        last = next((found for found in values if found is not None and found.numel() > 1), None)
+        if last is not None:
             self._unread.append(last.detach().flatten()[:_VALUES].clone())
         if len(self._unread) > _STEPS_UNREAD:
             self._read_past()
 
     @contextmanager
     def own_changes(self) -> Iterator[None]:
-        """The block applies updates that this run has put off."""
+        """Do not take the block's changes to the weights for another run's: it applies updates that were put off."""
         was_disturbed = self._is_disturbed()
         yield
         self._versions = self._versions if was_disturbed else self._present_versions()
 
     def publish(self) -> None:
-        """The weights may be saved now, by any means."""
+        """Store the runs under the weights' fingerprints, so that they are found however the weights are saved."""
         if self._is_first and self._runs:
             runs = stored_runs(distinct([*self._runs, *self.others()]))
             for fingerprint in self._fingerprints():
@@ -111,7 +114,9 @@ class Provenance:
     def _present_versions(self) -> dict[str, tuple[int, int]]:
         named = self._parameters.items()
         return {
-            name: (id(parameter), version(parameter)) for name, parameter in named if name not in self._served
+            name: (id(parameter), version(parameter))
+            for name, parameter in named
+            if name not in self._prefetched
         }
 
     def _is_superseded(self) -> bool:
@@ -121,7 +126,7 @@ class Provenance:
         return {name: parameter for name, parameter in self._parameters.items() if name in self._trained}
 
     def _fingerprints(self) -> list[str]:
-        """Of some parameters that have moved, from the first to the last."""
+        """The fingerprints of some parameters that have moved, from the first to the last."""
         alive = list(self._alive().items())
         moved = []
         for name, parameter in alive[:: max(1, len(alive) // _PARAMETERS)] + alive[-1:]:
@@ -139,8 +144,9 @@ class Provenance:
         return self._past
 
     def _held(self, parameters: Iterable[Tensor]) -> tuple[EarlierRun, ...]:
-        """A model that was put back to where it began, or lost its adapters unmerged, holds only what it held then."""
-        present, trained = set(map(id, parameters)), self._alive()
+        """The runs in `parameters`. A model that was reset, or lost its adapters unmerged, has only its first ones."""
+        present = set(map(id, parameters))
+        trained = self._alive()
         now = _summaries(trained)
         is_reset = len(now) == len(self._trained) and now.items() <= self._start.items()
         is_unloaded = present.isdisjoint(map(id, trained.values())) and all(
@@ -158,7 +164,7 @@ def plan_after(
 ) -> tuple[Plan, HushgradError | None]:
     """The plan with the runs that were given and those that the weights hold, and why it may take no step.
 
-    A refusal that is owed to the weights waits for the first step, since a checkpoint may yet replace them.
+    A refusal that is due to the weights waits for the first step, since a checkpoint may yet replace them.
     """
     if not isinstance(other_data, bool):
         raise SettingError(f"other_data is {other_data!r}. Give True or False.")
@@ -179,7 +185,8 @@ def plan_after(
 def _runs_in(
     modules: Iterable[nn.Module], parameters: Mapping[str, Tensor], unchanged: Set[str], asking: Provenance
 ) -> tuple[EarlierRun, ...]:
-    modules, runs = list(modules), list[EarlierRun]()
+    modules = list(modules)
+    runs = list[EarlierRun]()
     configs = {id(config): config for module in modules if (config := vars(module).get("config")) is not None}
     for config in configs.values():
         runs += runs_behind(config)
@@ -204,7 +211,7 @@ def _runs_in(
 
 
 def _values(parameter: Tensor) -> Tensor | None:
-    """The first rank's part, which under any layout begins with the same values."""
+    """The local shard, if it is of plain floats. The first rank's begins alike under any parallel strategy."""
     if nn.parameter.is_lazy(parameter) or type(values := local(parameter)) not in (Tensor, nn.Parameter):
         return None
     return (
@@ -228,7 +235,7 @@ def _summaries(parameters: Mapping[str, Tensor]) -> dict[str, tuple[tuple[float,
 
 
 def _fingerprint(values: tuple[float, ...]) -> str | None:
-    """None for values that others could have too, such as zeros."""
+    """A hash of `values`, or None for values that others could have too, such as zeros."""
     if len(set(values)) <= max(1, len(values) // 2) or any(value != value for value in values):
         return None
     return hashlib.sha256(repr(values).encode()).hexdigest()[:32]

@@ -16,7 +16,8 @@ _FACTORS = [2 ** (power / 128) for power in range(129)]
 def fit_budget(plan: Plan, step: Step) -> Plan:
     """Give the remaining steps the least noise that meets the target, or else end the run where it is."""
     step.mechanism, step.limit = plan.mechanism, plan.steps
-    left, target = step.cost_until(plan.steps), plan.target_epsilon
+    left = step.cost_until(plan.steps)
+    target = plan.target_epsilon
     if target is not None and not plan.is_correlated and (undone := step.ledger.abandoned_steps):
         step.limit = max(step.number, plan.steps - undone)
         warnings.warn(

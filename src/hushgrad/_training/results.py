@@ -34,7 +34,7 @@ class StepResult:
 
     Attributes:
         step: how many steps have been taken, with this one.
-        max_norm: the bound that this step clipped to.
+        max_norm: the clipping norm that this step clipped to.
         diagnostics: values outside the guarantee. Printing the result leaves them out.
         loss: with `private_loss`, the noised mean loss, which ε covers; otherwise None.
     """
@@ -53,29 +53,34 @@ class Tally:
     """The norms and losses of this process's examples in one logical batch, on the host."""
 
     def __init__(self) -> None:
-        self._parts = [torch.empty(2, 0, dtype=torch.float64, device="cpu")]
+        self._micro_batches = [torch.empty(2, 0, dtype=torch.float64, device="cpu")]
         self._indices: list[int] = []
 
     def add(self, norms: Tensor, losses: Tensor, indices: Sequence[int] = ()) -> None:
-        """From norms [groups, batch] and losses [batch], with their places in the dataset if they are out of order."""
+        """Add a micro-batch's norms [groups, batch] and losses [batch], and their dataset `indices` if out of order."""
         self._indices += indices
-        self._parts.append(torch.stack([torch.linalg.vector_norm(norms, dim=0), losses]))
+        self._micro_batches.append(torch.stack([torch.linalg.vector_norm(norms, dim=0), losses]))
 
     def finish(
         self, clipping_norm: float, max_loss: float, ranks: Ranks, independence: str
     ) -> tuple[float, float, Diagnostics]:
-        """Two sums over all processes, and the diagnostics.
+        """Return the centred count of unclipped examples and the centred loss, over all ranks, and the diagnostics.
 
         One example moves Σᵢ(1[‖gᵢ‖ ≤ C] − ½) by at most ½, and Σᵢ(clamp(lossᵢ, 0, L) − L/2) by at most L/2.
         """
-        both = torch.cat(self._parts, 1)
+        both = torch.cat(self._micro_batches, 1)
         norms, losses = (
             both[:, torch.tensor(self._indices, device="cpu").argsort()] if self._indices else both
         )
         kept = ~norms.isnan()
-        own = len(norms), int(kept.sum()), int((norms <= clipping_norm).sum()), float(losses[kept].sum())
+        local_sums = (
+            len(norms),
+            int(kept.sum()),
+            int((norms <= clipping_norm).sum()),
+            float(losses[kept].sum()),
+        )
         centred = float((losses[kept].clamp(0, max_loss) - max_loss / 2).sum()) if max_loss else 0.0
-        size, counted, unclipped, loss, centred = ranks.total([*own, centred])
+        size, counted, unclipped, loss, centred = ranks.total([*local_sums, centred])
         diagnostics = Diagnostics(
             loss / counted if counted else torch.nan,
             norms.clone(),

@@ -25,8 +25,9 @@ def deferred_signals(*, breakable: bool = False) -> Iterator[None]:
     A handler runs between any two instructions of the main thread, where no `finally` can protect against it.
     """
     with ExitStack() as stack:
-        for number in _SIGNALS if threading.current_thread() is threading.main_thread() else ():
-            if callable(handler := signal.getsignal(number)):
+        is_main_thread = threading.current_thread() is threading.main_thread()
+        for number in _SIGNALS:
+            if is_main_thread and callable(handler := signal.getsignal(number)):
                 deferral = _Deferral(number, handler, breakable and number == signal.SIGINT)
                 stack.callback(deferral.end)
                 signal.signal(number, deferral)

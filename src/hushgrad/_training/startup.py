@@ -1,4 +1,4 @@
-"""The checks with which every run starts, whatever its front."""
+"""The checks with which every run starts, in the trainer or in an integration."""
 
 import warnings
 from collections.abc import Mapping
@@ -15,14 +15,16 @@ def check_start(
     strategy: ParallelStrategy, model: nn.Module, loss: object, reader: Reader, settings: Mapping[str, object]
 ) -> None:
     """Refuse unless all ranks have the same `settings`, model and data. Then give their replicas the same weights."""
-    shapes = {f"parameter {name!r}": list(own.shape) for name, own in strategy.parameters().items()}
+    shapes = {
+        f"parameter {name!r}": list(parameter.shape) for name, parameter in strategy.parameters().items()
+    }
     with strategy.ranks.together():
         strategy.ranks.require_same({**settings, **shapes})
         require_same_order(reader, strategy.ranks)
     strategy.align_replicas()
     if not settings.get("compile") and (is_compiled(loss) or any(map(is_compiled, model.modules()))):
         warnings.warn(
-            "torch.compile has no effect inside a private step, which runs eagerly to record each operation. "
+            "torch.compile has no effect inside a private step, which runs eagerly to see each operation. "
             "Give PrivateTrainer compile=True instead.",
             stacklevel=3,
         )

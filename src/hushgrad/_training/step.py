@@ -53,7 +53,7 @@ class GradientSource(Protocol):
 class Step:
     """One step of DP-SGD, which gives `update` (Σᵢ min(1, C/‖gᵢ‖)·gᵢ + N(0, σ²C²·I)) / B; and the state between steps.
 
-    Call its methods within `Ranks.together`. Between steps a caller may change `mechanism`, `clipping_norm`, which
+    Call its methods within `Ranks.together`. Between steps its owner may change `mechanism`, `clipping_norm`, which
     is C, and `limit`, the number of steps that the budget allows. `earlier_steps` are those of other runs on the
     same data, whose noise a seed must not give again.
     """
@@ -73,13 +73,14 @@ class Step:
             raise SettingError(f"clipping is {clipping!r}. Give a rule, such as hushgrad.FixedClipping(1.0).")
         self.strategy, self.engine, self.update, self.mechanism = strategy, engine, update, mechanism
         self.clipping, self._seed, self._private_loss = clipping, seed, private_loss
-        self.earlier_steps, self.is_seeded = earlier_steps, seed is not None
+        self.earlier_steps = earlier_steps
+        self.is_seeded = seed is not None
         self.limit: int | None = None
         self.is_half_loaded = False
         self._trainable: list[str] = []
         # These two refuse a rule that does not fit the noise or the model.
         self.share_noise(mechanism.noise_multiplier)
-        clipping._groups({name: own.requires_grad for name, own in strategy.parameters().items()})
+        clipping._groups({name: parameter.requires_grad for name, parameter in strategy.parameters().items()})
         self.resume(Ledger(), clipping._first_norm())
 
     def take(self, plan: Plan, batches: BatchSource, engine: Engine) -> StepResult:
@@ -99,7 +100,8 @@ class Step:
     @deferred_signals()
     def release(self, total: ClippedSum) -> StepResult:
         """Charge, noise, divide and update. The charge comes first, so that no failure leaves a step unpaid."""
-        number, max_loss = self.number, self._private_loss.max_loss if self._private_loss else 0.0
+        number = self.number
+        max_loss = self._private_loss.max_loss if self._private_loss else 0.0
         sums = total.over_all_ranks()
         count, loss_sum, diagnostics = total.tally.finish(
             total.clipping_norm, max_loss, self.strategy.ranks, self.engine.independence
@@ -115,7 +117,7 @@ class Step:
         return StepResult(number + 1, total.clipping_norm, diagnostics, loss)
 
     def begin(self) -> ClippedSum:
-        """An empty sum, whose C holds for the whole step."""
+        """Start a step, and return its empty sum, whose clipping norm holds for the whole step."""
         self.require_room()
         self.engine.begin_step()
         return ClippedSum(self.strategy, self.prepare(), self.clipping, self.clipping_norm)
@@ -171,7 +173,7 @@ class Step:
             )
 
     def _note_backends(self, devices: set[torch.device]) -> None:
-        """One rank may have fallen back alone. It gets the same noise and joins the same collectives as the others."""
+        """Note every rank's kernels. One that fell back alone has the same noise and collectives as the others."""
         ran, known = sorted({kernels_for(device).name for device in devices}), self.ledger.backends
         while new := self.strategy.ranks.first(next((name for name in ran if name not in known), None)):
             known.append(new)
@@ -190,17 +192,17 @@ class Step:
 
     def cost_until(self, steps: int) -> Phase:
         """What is still to be charged until `steps` steps have been taken."""
-        now, then = (self.mechanism.cost(own - self.keys.first_step) for own in (self.number, steps))
+        now, then = (self.mechanism.cost(count - self.keys.first_step) for count in (self.number, steps))
         return then._replace(steps=then.steps - now.steps)
 
     @property
     def number(self) -> int:
-        """Of the next step, counted from 0."""
+        """The number of the next step, counted from 0."""
         return self.ledger.steps
 
     @property
     def keys(self) -> Keys:
-        """A forked process gets new ones. With its parent's noise, the difference of their weights would have none."""
+        """The secret keys. A fork gets new ones: with its parent's noise, their weights' difference would have none."""
         if self.is_forked:
             if self.strategy.ranks.size > 1:
                 raise HushgradError(
@@ -220,7 +222,7 @@ class Step:
         return self.clipping._describe()
 
     def prepare(self) -> Mapping[str, nn.Parameter]:
-        """Between steps the user may have frozen parameters, changed the optimizer or left gradients."""
+        """Check and return the parameters: the user may have frozen some, changed the optimizer or left gradients."""
         parameters, ranks = self.strategy.parameters(), self.strategy.ranks
         self.update.prepare(parameters)
         trainable = [name for name, parameter in parameters.items() if parameter.requires_grad]
@@ -248,7 +250,9 @@ class Step:
 
     def resume(self, ledger: Ledger, clipping_norm: float) -> None:
         """Go on from a state. Without a seed the keys are new, so a step that is taken again gets new noise."""
-        secret, ranks, first_step = self._secret(self.earlier_steps), self.strategy.ranks, 0
+        secret = self._secret(self.earlier_steps)
+        ranks = self.strategy.ranks
+        first_step = 0
         ranks.raise_if_peer_failed()
         secret, self._name = ranks.share(secret), ranks.share(secrets.token_bytes(8)).hex()
         mark = None if self._seed is None else fingerprint(secret, self._name, ledger.seed_fingerprint)

@@ -32,10 +32,10 @@ Extra: TypeAlias = Mapping[str, Stateful]
 def checked_extra(extra: Any) -> Extra:
     if not (isinstance(extra, Mapping | None) and all(isinstance(name, str) for name in extra or ())):
         raise SettingError(f'extra is {extra!r:.80}. Give a dict such as {{"scheduler": scheduler}}.')
-    for name, own in (extra or {}).items():
-        if not (hasattr(own, "state_dict") and hasattr(own, "load_state_dict")):
+    for name, stateful in (extra or {}).items():
+        if not (hasattr(stateful, "state_dict") and hasattr(stateful, "load_state_dict")):
             raise SettingError(
-                f"extra[{name!r}] is a {type(own).__name__}. Give an object with state_dict and load_state_dict."
+                f"extra[{name!r}] is a {type(stateful).__name__}. Give an object with state_dict and load_state_dict."
             )
     return extra or {}
 
@@ -52,7 +52,7 @@ def stored_state(
     extra: Extra,
     found: dict[str, Tensor],
 ) -> dict[str, Any]:
-    """Its tensors go into `found`."""
+    """Return the state of the model, the optimizer and `extra` as JSON. Its tensors go into `found`."""
     states, groups = named_state(optimizer, strategy.parameters())
     state = {
         "model": {
@@ -60,12 +60,15 @@ def stored_state(
             for k, v in weights.items()
         },
         "optimizer": type(optimizer).__name__,
-        "states": {name: encode(own, f"optimizer.{name}", found) for name, own in states.items()},
+        "states": {name: encode(values, f"optimizer.{name}", found) for name, values in states.items()},
         "groups": [encode(group, f"group.{number}", found) for number, group in enumerate(groups)],
     }
     objects = {
-        name: {"class": type(own).__name__, "state": encode(own.state_dict(), f"extra.{name}", found)}
-        for name, own in extra.items()
+        name: {
+            "class": type(stateful).__name__,
+            "state": encode(stateful.state_dict(), f"extra.{name}", found),
+        }
+        for name, stateful in extra.items()
     }
     return state | {"extra": objects} if objects else state
 
@@ -94,28 +97,31 @@ class Blanks:
             raise _misfit(f"it was saved with {kind}, not {type(optimizer).__name__}")
         groups = decode(self._state["groups"], partial(self._make, None))
         names = group_names(optimizer, strategy.parameters())
-        if [sorted(group["params"]) for group in groups] != [sorted(own) for own in names]:
+        if [sorted(group["params"]) for group in groups] != [sorted(members) for members in names]:
             raise _misfit("the optimizer's groups hold other parameters")
         held = parameters_of(optimizer, strategy.parameters())
-        states = {n: decode(own, partial(self._make, held[n])) for n, own in self._state["states"].items()}
+        states = {
+            name: decode(state, partial(self._make, held[name]))
+            for name, state in self._state["states"].items()
+        }
         return states, groups
 
-    def extra(self, name: str, own: Stateful) -> Any:
+    def extra(self, name: str, stateful: Stateful) -> Any:
         if (stored := self._state.get("extra", {}).get(name)) is None:
             raise CheckpointError(
                 f"The checkpoint holds no {name!r}, as save() was not given it. Leave it out of extra."
             )
-        if stored["class"] != type(own).__name__:
+        if stored["class"] != type(stateful).__name__:
             raise CheckpointError(
-                f"The checkpoint's {name!r} is a {stored['class']}, not a {type(own).__name__}. Build it as in the "
-                "saved run, or leave it out of extra."
+                f"The checkpoint's {name!r} is a {stored['class']}, not a {type(stateful).__name__}. Build it as in "
+                "the saved run, or leave it out of extra."
             )
         twins: dict[str, Tensor] = {}
-        encode(own.state_dict(), f"extra.{name}", twins)
+        encode(stateful.state_dict(), f"extra.{name}", twins)
         return decode(stored["state"], lambda key: self._make(twins.get(key), key))
 
     def _make(self, twin: object, key: str) -> Tensor:
-        """Laid out like `twin`, if that is a tensor of the stored shape."""
+        """Make the empty tensor for `key`, laid out like `twin` if that is a tensor of the stored shape."""
         entry = self._index.state_dict_metadata.get(key)
         if not isinstance(entry, TensorStorageMetadata) or key in self.made:
             raise damaged(self._path, f"it has no tensor of its own for {key!r:.200}")

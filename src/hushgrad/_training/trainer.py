@@ -51,13 +51,13 @@ from hushgrad._training.update import PlainUpdate, ReplicaGuard
 if TYPE_CHECKING:
     from hushgrad._embeddings.pipeline import SemiSync
 
-_UNIT_BOUND = FixedClipping(1.0)
+_DEFAULT_CLIPPING = FixedClipping(1.0)
 
 
 class PrivateTrainer:
     """Trains a model with (ε, δ)-differential privacy for each dataset item. The dataset's size is public.
 
-    With B = `batch_size`, C the bound and σ the noise multiplier, each step gives the optimizer
+    With B = `batch_size`, C the clipping norm and σ the noise multiplier, each step gives the optimizer
     (Σᵢ min(1, C/‖gᵢ‖)·gᵢ + N(0, σ²C²·I)) / B over a Poisson sample of rate B / len(dataset).
 
     Args:
@@ -79,18 +79,19 @@ class PrivateTrainer:
         pipeline: a `SemiSync` schedule for the embedding tables.
         seed: makes sampling, noise and torch's random draws within a step repeatable.
             Whoever knows it can remove the noise.
-        method: "ghost" or "fast" forces one form of record on every matrix product, and "loop" runs
+        method: "ghost" or "fast" forces one way to compute the norms of every matrix product, and "loop" runs
             one example at a time. It changes time and memory, not the result.
         lazy_noise: put off each table row's noise until the row is read. It needs plain SGD on the tables,
-            and protects their weights only once `flush`, `state_dict`, `save` or the last step has settled them.
+            and protects their weights only once `flush`, `state_dict`, `save` or the last step has added all of it.
         compile: run each pass as one graph from `torch.compile`. What cannot be compiled runs eagerly, with a notice.
             On a GPU, "cuda-graph" also has Inductor replay the graph as CUDA graphs.
         mechanism: `CorrelatedNoise`, in place of Poisson sampling with independent noise.
         private_loss: a `PrivateLoss`, to release a noised loss with each step, within the same ε.
         earlier: runs on the same data whose spending counts too: reports, files that hold a report's `json()`,
             or checkpoint folders. Each brings its own earlier runs. Those in the model's weights always count.
-        recompute: keep no record beyond its own layer, at the price of a second backward pass. It changes time and
-            memory, not the result. Without it, the records undo what activation checkpointing saves.
+        recompute: free each layer's gradient factors (its inputs and output gradients) at once, at the price of a
+            second backward pass. It changes time and memory, not the result. Without it, those factors undo what
+            activation checkpointing saves.
         other_data: the runs that the model's weights hold had no one in common with `dataset`, and so do not count.
     """
 
@@ -107,7 +108,7 @@ class PrivateTrainer:
         epsilon: float | None = None,
         delta: float = 1e-5,
         noise_multiplier: float | None = None,
-        clipping: Clipping = _UNIT_BOUND,
+        clipping: Clipping = _DEFAULT_CLIPPING,
         micro_batch_size: int | None = None,
         collate_fn: Collate | None = None,
         num_workers: int = 0,
@@ -122,11 +123,11 @@ class PrivateTrainer:
         recompute: bool = False,
         other_data: bool = False,
     ) -> None:
-        self._optimizer, strategy = optimizer, ParallelStrategy(model)
+        self._optimizer = optimizer
+        strategy = ParallelStrategy(model)
         self._busy = threading.RLock()  # another thread's save waits for the end of a step
-        self._saves: list[Callable[[], None]] | None = (
-            None  # during a step, those that its own thread has asked for
-        )
+        # During a step, the saves that its own thread has asked for.
+        self._saves: list[Callable[[], None]] | None = None
         self._is_asked_to_stop = self._has_stopped = False
         with strategy.ranks.together():
             update: Update = PlainUpdate(optimizer, strategy.parameters())
@@ -143,8 +144,8 @@ class PrivateTrainer:
                 raise SettingError(f'compile is {compile!r}. Give True, False or "cuda-graph".')
             if compile and recompute:
                 raise SettingError(
-                    "A compiled pass hands over all its records at once, which recompute=True is there to avoid. "
-                    "Leave out compile or recompute."
+                    "A compiled pass keeps every layer's inputs and output gradients at once, which recompute=True "
+                    "is there to avoid. Leave out compile or recompute."
                 )
             public = (
                 dataset if isinstance(dataset, PublicSize) else PublicSize(dataset, dataset_size(dataset))
@@ -188,8 +189,10 @@ class PrivateTrainer:
                 private_loss=private_loss,
                 selection=public.selection,
             )
-            self._given_runs, self._provenance = read_earlier(earlier), Provenance(strategy)
-            self._planned, self._other_data = partial(plan_after, planned, self._given_runs), other_data
+            self._given_runs = read_earlier(earlier)
+            self._provenance = Provenance(strategy)
+            self._planned = partial(plan_after, planned, self._given_runs)
+            self._other_data = other_data
             plan, self._refusal = self._planned(self._provenance.inherited, other_data)
             self._plan = plan = replace(plan, true_size=None if public.size == len(dataset) else len(dataset))
             self._step = Step(
@@ -244,7 +247,7 @@ class PrivateTrainer:
             raise self._refusal
 
     def _count(self, found: Iterable[EarlierRun]) -> None:
-        """The weights hold these runs, which may have come after the trainer was built."""
+        """Count the runs `found` in the weights, which may have come after the trainer was built."""
         plan, step = self._plan, self._step
         if not (new := plan.unknown(found, step.ledger)):
             return
@@ -274,7 +277,10 @@ class PrivateTrainer:
                 self.flush()  # a pipeline has read ahead with the old ones
 
     def _take_step_that_fits(self) -> StepResult:
-        """A step that is tried again has charged nothing yet, and has the same sample and the same noise."""
+        """Take a step, and try again in smaller micro-batches if memory runs out.
+
+        A step that is tried again has charged nothing yet, and has the same sample and the same noise.
+        """
         taken = self.steps_taken
         while True:
             try:
@@ -296,7 +302,7 @@ class PrivateTrainer:
             return step.take(self._plan, self._batches, self._engine)
 
     def flush(self) -> None:
-        """Apply the updates that a pipeline holds, and pay all lazy noise. All processes call it.
+        """Apply the updates that a pipeline holds, and add all pending lazy noise. All processes call it.
 
         `save` and the plan's last step do so by themselves.
         """
@@ -350,10 +356,10 @@ class PrivateTrainer:
         step = self._step
         step.require_whole()
         step.strategy.parameters()  # leaves them sharded
-        # Rows that are still owed their noise must not be read.
-        is_settled = not step.update.defers_noise or self.steps_taken == self.total_steps
-        digest = hash_of_model(step.strategy.module) if is_settled else None
-        if is_settled:
+        # Rows whose noise is still pending must not be read.
+        is_flushed = not step.update.defers_noise or self.steps_taken == self.total_steps
+        digest = hash_of_model(step.strategy.module) if is_flushed else None
+        if is_flushed:
             self._provenance.publish()
         others = self._provenance.others()
         return Report.of(self._plan, step.ledger, step.rule_settings, weights_sha256=digest, others=others)
@@ -365,13 +371,13 @@ class PrivateTrainer:
 
     @property
     def mechanism(self) -> CorrelatedNoise | None:
-        """With the groups and the decay that are in use; None where the noise is independent."""
+        """The correlated noise in use, with its groups and decay; None where the noise is independent."""
         plan = self._plan
         return CorrelatedNoise(plan.groups, plan.decay) if plan.is_correlated else None
 
     @property
     def max_norm(self) -> float:
-        """The bound for the next step: the most by which one example can move the sum."""
+        """The clipping norm for the next step: the most by which one example can move the sum."""
         return self._step.clipping_norm
 
     @property
@@ -414,10 +420,10 @@ class PrivateTrainer:
             self._provenance.publish()
 
     def load(self, path: str | os.PathLike[str], *, extra: Mapping[str, Any] | None = None) -> None:
-        """Go on from a checkpoint of the same plan, saved under any layout. All processes call it.
+        """Go on from a checkpoint of the same plan, saved under any parallel strategy. All processes call it.
 
         The objects in `extra` get the state that was saved under their names.
-        Given the checkpoint of one of the `earlier` runs, it takes the weights and the bound as this run's start.
+        Given the checkpoint of one of the `earlier` runs, it starts from that run's weights and clipping norm.
         """
         from hushgrad._training import checkpoint, stored_state
 

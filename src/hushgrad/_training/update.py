@@ -34,14 +34,16 @@ class PlainUpdate(Update):
                 optimizer.step()
             return
         for parameter, (total, _) in self.stash(pending).items():
-            own = local(parameter) if is_dtensor(parameter) else parameter
+            shard = local(parameter) if is_dtensor(parameter) else parameter
             # Fused optimizers walk a gradient and its parameter in the same order of memory.
-            gradient = total.to(own.dtype) if own.is_contiguous() else torch.empty_like(own).copy_(total)
+            gradient = (
+                total.to(shard.dtype) if shard.is_contiguous() else torch.empty_like(shard).copy_(total)
+            )
             parameter.grad = like(parameter, gradient)
         optimizer.step()
 
     def stash(self, pending: PendingNoise) -> PendingNoise:
-        """The same sums with their noise added and their division done, so that neither is left to do."""
+        """Add the noise and divide now, and return the sums with neither left to do."""
         pending = {parameter: (total.to_dense(), noise) for parameter, (total, noise) in pending.items()}
         due = [(total, noise) for total, noise in pending.values() if (noise.std, noise.divisor) != (0, 1)]
         add_noise([total for total, _ in due], [noise for _, noise in due])
@@ -56,7 +58,8 @@ class ReplicaGuard(Update):
 
     def __init__(self, inner: Update, ranks: int) -> None:
         super().__init__(inner)
-        self._has_peers, self.diverged = ranks > 1, False
+        self._has_peers = ranks > 1
+        self.diverged = False
 
     def require_aligned(self) -> None:
         if self.diverged:

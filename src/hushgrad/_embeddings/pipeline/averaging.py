@@ -7,14 +7,14 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from hushgrad._embeddings.tables.prefetched import ServedTables
+from hushgrad._embeddings.tables.prefetched import PrefetchedTables
 from hushgrad._torch.shards import is_dtensor, like
 
 Gradients = Mapping[nn.Parameter, Tensor]
 
 
 @dataclass(frozen=True)
-class _Share:
+class _RankGradients:
     """This rank's gradients, as a `Contribution` to their mean."""
 
     gradients: Mapping[str, Tensor]
@@ -38,18 +38,19 @@ class _Share:
 class Averaging:
     """The ordinary pipeline's update."""
 
-    def __init__(self, tables: ServedTables) -> None:
-        self._served, self._strategy = tables, tables.strategy
+    def __init__(self, tables: PrefetchedTables) -> None:
+        self._tables, self._strategy = tables, tables.strategy
 
     def clear(self) -> None:
-        for parameter in (*self._strategy.parameters().values(), *self._served.proxies.values()):
+        for parameter in (*self._strategy.parameters().values(), *self._tables.proxies.values()):
             parameter.grad = None
 
     def collect(self) -> Gradients:
         """Take the pass's gradients. A parameter that has none on any rank is left out."""
-        strategy, found = self._strategy, {}
+        strategy = self._strategy
+        found = {}
         parameters = strategy.parameters()
-        for name, holder in {**parameters, **self._served.proxies}.items():
+        for name, holder in {**parameters, **self._tables.proxies}.items():
             if holder.grad is not None:
                 found[name], holder.grad = holder.grad, None
         if strategy.ranks.group is not None:
@@ -60,7 +61,7 @@ class Averaging:
             for total in strategy.new_sums(
                 {n: p for n, p in used.items() if not strategy.is_under_fsdp(n, p)}
             ):
-                total.add(_Share(found, strategy.ranks.size), True)
+                total.add(_RankGradients(found, strategy.ranks.size), True)
                 found |= total.finish()
         return {parameter: found[name] for name, parameter in parameters.items() if name in found}
 
@@ -68,10 +69,10 @@ class Averaging:
         return gradients
 
     def apply(self, gradients: Gradients, optimizer: Optimizer) -> None:
-        served = self._served
-        sparse = {served.weights[name] for name, table in served.modules.items() if table.sparse}
+        tables = self._tables
+        sparse = {tables.weights[name] for name, table in tables.modules.items() if table.sparse}
         dense_only = {
-            weight for weight in served.weights.values() if weight not in sparse or is_dtensor(weight)
+            weight for weight in tables.weights.values() if weight not in sparse or is_dtensor(weight)
         }
         for parameter, gradient in gradients.items():
             gradient = (gradient.to_dense() if parameter in dense_only else gradient).to(parameter.dtype)

@@ -27,7 +27,9 @@ class Delayed(Generic[Gradient]):
     @classmethod
     def of(cls, gradients: Mapping[nn.Parameter, Gradient], optimizer: Optimizer) -> "Delayed[Gradient]":
         groups = optimizer.param_groups
-        return cls(gradients, [{k: copy.deepcopy(own[k]) for k in _SCHEDULED if k in own} for own in groups])
+        return cls(
+            gradients, [{k: copy.deepcopy(group[k]) for k in _SCHEDULED if k in group} for group in groups]
+        )
 
     def apart(self, optimizer: Optimizer) -> Optimizer:
         """An optimizer of these parameters alone that shares the given one's state: another thread may step it."""

@@ -16,7 +16,7 @@ from hushgrad._embeddings.pipeline.lookahead import Loaded
 from hushgrad._embeddings.pipeline.schedule import Schedule
 from hushgrad._embeddings.pipeline.settings import Lookups, SemiSync
 from hushgrad._embeddings.tables.exchange import deliver
-from hushgrad._embeddings.tables.prefetched import ServedTables
+from hushgrad._embeddings.tables.prefetched import PrefetchedTables
 from hushgrad._torch.devices import to_device
 
 
@@ -38,7 +38,7 @@ class SemiSyncPipeline:
     ) -> None:
         self._model = model
         self._strategy = strategy = ParallelStrategy(model)
-        self._averaging = Averaging(tables := ServedTables(strategy))
+        self._averaging = Averaging(tables := PrefetchedTables(strategy))
         with strategy.ranks.together():
             if not isinstance(optimizer, Optimizer):
                 raise SettingError(
@@ -81,7 +81,7 @@ class SemiSyncPipeline:
             self._switch_to(iterator)
         read = partial(_next_batch, iterator, self._strategy.device)
         loaded = schedule.begin(read)
-        (having,) = self._strategy.ranks.total([len(loaded.parts)])
+        (having,) = self._strategy.ranks.total([len(loaded.micro_batches)])
         if not having:
             self.flush()
             return []
@@ -93,7 +93,7 @@ class SemiSyncPipeline:
             self._strategy.unreduced(),
         ):
             with torch.set_grad_enabled(training):
-                losses, output = _pair(self._model(loaded.parts[0]))
+                losses, output = _pair(self._model(loaded.micro_batches[0]))
             if training:
                 torch.stack([loss.sum() for loss in losses]).sum().backward()
         if training:

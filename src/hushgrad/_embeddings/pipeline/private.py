@@ -12,7 +12,7 @@ from hushgrad._data import MicroBatches, MicroBatchLoader
 from hushgrad._embeddings.pipeline.lookahead import Loaded
 from hushgrad._embeddings.pipeline.schedule import Schedule
 from hushgrad._embeddings.pipeline.settings import SemiSync
-from hushgrad._embeddings.tables.prefetched import ServedTables
+from hushgrad._embeddings.tables.prefetched import PrefetchedTables
 from hushgrad._embeddings.tables.update import deliver_sums
 from hushgrad._optim import PendingNoise, Update
 from hushgrad._per_example.lockstep.checks import Survey
@@ -27,7 +27,7 @@ class PrivatePipeline(Update):
         self,
         loader: MicroBatchLoader,
         inner: Update,
-        tables: ServedTables,
+        tables: PrefetchedTables,
         optimizer: Optimizer,
         settings: SemiSync,
     ) -> None:
@@ -36,7 +36,8 @@ class PrivatePipeline(Update):
         super().__init__(inner)
         self._loader, self._tables = loader, tables
         self.schedule = Schedule(tables, optimizer, settings, inner, deliver_sums, self._asked)
-        self._loaded, self._step = Loaded(), 0
+        self._loaded = Loaded()
+        self._step = 0
         self._loaded_for: int | None = None  # the step whose sample has been loaded ahead
 
     @property
@@ -52,17 +53,17 @@ class PrivatePipeline(Update):
             self._loaded_for, self._step = None, step
             self._loaded = self.schedule.begin(partial(self._read, plan, keys, step))
             with self.schedule.overlapping(step, self._loaded, partial(self._read, plan, keys, step + 1)):
-                yield self._loaded.parts
+                yield self._loaded.micro_batches
 
     def _read(self, plan: Plan, keys: Keys, step: int) -> list[MicroBatches]:
         return list(self._loader.read(plan, keys, step, seed_loads=False)) if step < plan.steps else []
 
-    def _asked(self, part: MicroBatches, ask: Callable[[Any], Any]) -> list[Any]:
+    def _asked(self, micro_batches: MicroBatches, ask: Callable[[Any], Any]) -> list[Any]:
         """The ids that `ask` gives for each example's own batch."""
         content, device = self._loader.reader.content, self._tables.strategy.device
         return [
             ids
-            for bucket in part.buckets
+            for bucket in micro_batches.buckets
             for ids in ids_of(bucket.padded, lambda batch: ask(content(batch)), device)
         ]
 

@@ -1,10 +1,10 @@
 """The schedule, with or without privacy. From `start_batch` on, iteration i is:
 
-    the caller   send gradient i−1 ─┬─ forward and backward of batch i ──────────────┬─ ask for rows i+1 ─ dense update
+    main thread  send gradient i−1 ─┬─ forward and backward of batch i ──────────────┬─ ask for rows i+1 ─ dense update
     the network                     ├─ gradient i−1 goes to its owners               │                     rows i+1 come
     the worker                      └─ load i+1, update the tables, read local rows ─┘
 
-The caller issues every collective, at fixed places, so all ranks have them in one order. NCCL could deadlock otherwise.
+The main thread issues every collective, at fixed places, so all ranks have them in one order. Else NCCL could deadlock.
 The worker touches other parameters than the pass, and all ends within the iteration. So nothing depends on timing.
 """
 
@@ -21,7 +21,7 @@ from hushgrad._embeddings.pipeline.lookahead import Asked, Loaded, Lookahead
 from hushgrad._embeddings.pipeline.settings import SemiSync
 from hushgrad._embeddings.pipeline.worker import Worker
 from hushgrad._embeddings.tables.exchange import Arriving
-from hushgrad._embeddings.tables.prefetched import ServedTables
+from hushgrad._embeddings.tables.prefetched import PrefetchedTables
 from hushgrad._per_example.lookups import Fetched
 from hushgrad._torch.randomness import host_states
 
@@ -43,14 +43,16 @@ class Schedule(Generic[Gradient]):
 
     def __init__(
         self,
-        tables: ServedTables,
+        tables: PrefetchedTables,
         optimizer: Optimizer,
         settings: SemiSync,
         updater: Updater[Gradient],
         deliver: Callable[[Mapping[nn.Parameter, Gradient]], Arriving[Mapping[nn.Parameter, Gradient]]],
         asked: Asked,
     ) -> None:
-        self.settings, self._served, strategy = settings, tables, tables.strategy
+        self.settings = settings
+        self._prefetched = tables
+        strategy = tables.strategy
         self.lookahead = Lookahead(tables, settings.lookups, asked)
         self.description = [self.lookahead.names, settings.start_batch, settings.stash_gradients]
         self.ahead: Loaded | None = None
@@ -82,24 +84,25 @@ class Schedule(Generic[Gradient]):
     def _load_here(self, read: Read) -> Loaded:
         before = host_states()
         loaded = self.lookahead.load(read)
-        if loaded.parts:
+        if loaded.micro_batches:
             self._loads_draw = before != host_states()
         return loaded
 
     @contextmanager
     def overlapping(self, index: int, loaded: Loaded, read_next: Read) -> Iterator[None]:
         """Run the block on `loaded`'s rows, beside the worker. All ranks must enter it."""
-        self._worker, is_behind = None, index >= self.settings.start_batch
+        self._worker = None
+        is_behind = index >= self.settings.start_batch
         if is_behind:
             # A load that draws from a global generator would race with dropout, so it stays on this thread.
             self.ahead = self._load_here(read_next) if self._loads_draw else None
             update_tables = self._send_tables()
             self._worker = Worker(partial(self._work, update_tables, read_next), self._strategy.device)
-        self._served.ahead = loaded.rows or {}
+        self._prefetched.ahead = loaded.rows or {}
         try:
             yield
         finally:
-            self._served.ahead = {}
+            self._prefetched.ahead = {}
             self.wait()
         worker, self._worker = self._worker, None
         if worker and worker.error:
@@ -127,8 +130,10 @@ class Schedule(Generic[Gradient]):
         if index < self.settings.start_batch:
             self._updater.apply(self._deliver(gradients)(), optimizer)
             return
-        self._tables = Delayed.of({p: own for p, own in gradients.items() if p in self._weights}, optimizer)
-        dense = self._deliver({p: own for p, own in gradients.items() if p not in self._weights})()
+        self._tables = Delayed.of(
+            {p: gradient for p, gradient in gradients.items() if p in self._weights}, optimizer
+        )
+        dense = self._deliver({p: gradient for p, gradient in gradients.items() if p not in self._weights})()
         if self.settings.stash_gradients:
             due, self._dense = self._dense, Delayed.of(self._updater.stash(dense), optimizer)
             # With nothing due the optimizer still steps, as its scheduler expects.

@@ -13,7 +13,7 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 class Worker:
-    """It starts at once. Whatever tensors cross between it and its caller must outlive `wait`."""
+    """Runs `work` on a new thread, at once. Tensors that cross between the two threads must outlive `wait`."""
 
     def __init__(self, work: Callable[[], None], device: torch.device) -> None:
         self.error: BaseException | None = None

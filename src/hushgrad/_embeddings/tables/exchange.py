@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from hushgrad._core.errors import HushgradError
-from hushgrad._embeddings.tables.lazy import settle_rows
+from hushgrad._embeddings.tables.lazy import flush_noise
 from hushgrad._per_example.lookups import Fetched
 from hushgrad._torch.shards import Shard, first_row, is_dtensor, local, sparse_rows
 
@@ -26,7 +26,7 @@ Arriving: TypeAlias = Callable[[], _Result]
 def fetch(
     wanted: Sequence[tuple[Table, Tensor, Tensor]], fault: str | None = None
 ) -> Arriving[list[Fetched]]:
-    """For each table, its weight and ids that are distinct and ascending: those rows as they are now.
+    """Start fetching the present rows of each (table, weight, ids), whose ids are distinct and ascending.
 
     All ranks name the same tables. A `fault` on one of them is raised on all.
     """
@@ -43,8 +43,8 @@ def fetch(
     def arrive() -> list[Fetched]:
         arrived = iter(arriving())
         return [
-            Fetched(ids, next(arrived).to(weight.dtype) if own is None else own)
-            for (_, weight, ids), own in zip(wanted, here, strict=True)
+            Fetched(ids, next(arrived).to(weight.dtype) if local_rows is None else local_rows)
+            for (_, weight, ids), local_rows in zip(wanted, here, strict=True)
         ]
 
     return arrive
@@ -62,14 +62,14 @@ def deliver(gradients: Mapping[Any, Tensor]) -> Arriving[dict[Any, Tensor]]:
     return lambda: (
         {**gradients}
         | {
-            weight: sparse_rows(ids, own.to(rows.dtype), local(weight).shape)
-            for (weight, rows), ids, own in zip(sent.items(), route.asked, arriving(), strict=True)
+            weight: sparse_rows(ids, vectors.to(rows.dtype), local(weight).shape)
+            for (weight, rows), ids, vectors in zip(sent.items(), route.asked, arriving(), strict=True)
         }
     )
 
 
 def _read(table: Table, weight: Tensor, rows: Tensor) -> Tensor:
-    settle_rows(table, rows)
+    flush_noise(table, rows)
     return local(weight).index_select(0, rows)
 
 
@@ -80,7 +80,8 @@ class _Route:
         self._group = group = Shard.of(weights[0]).group
         ranks = torch.arange(group.size() + 1, device=ids[0].device)
         cuts = [
-            torch.searchsorted(own, ranks * Shard.of(w).rows) for w, own in zip(weights, ids, strict=True)
+            torch.searchsorted(of_table, ranks * Shard.of(w).rows)
+            for w, of_table in zip(weights, ids, strict=True)
         ]
         sent = torch.stack(cuts).diff().T.contiguous()  # [ranks, tables]
         received = torch.empty_like(sent)
@@ -91,8 +92,10 @@ class _Route:
             message: list[str | None] = [fault]
             dist.broadcast_object_list(message, group=group, group_src=failed[0])
             raise HushgradError(f"On rank {failed[0]}: {message[0]}")
-        asked = self.to_owners([own[:, None] for own in ids])()
-        self.asked = [own[:, 0] - first_row(weight) for weight, own in zip(weights, asked, strict=True)]
+        asked = self.to_owners([of_table[:, None] for of_table in ids])()
+        self.asked = [
+            of_table[:, 0] - first_row(weight) for weight, of_table in zip(weights, asked, strict=True)
+        ]
 
     def to_owners(self, parts: Sequence[Tensor]) -> Arriving[list[Tensor]]:
         return self._swap(parts, self._sent, self._received)

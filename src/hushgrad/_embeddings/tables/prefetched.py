@@ -19,11 +19,13 @@ from hushgrad._torch.private import own_parameters
 from hushgrad._torch.shards import is_dtensor, is_sharded_table, local
 
 
-class ServedTables:
-    """Answers a pass's lookups. Sharded tables are always served, and a pipeline and lazy noise add theirs."""
+class PrefetchedTables:
+    """Answers a pass's lookups from fetched rows: for sharded tables, and those that a pipeline or lazy noise adds."""
 
     def __init__(self, strategy: ParallelStrategy) -> None:
-        self.strategy, self._model, strategy.hiding_tables = strategy, strategy.module, self.standing_in
+        self.strategy = strategy
+        self._model = strategy.module
+        strategy.hiding_tables = self.standing_in
         self._names = {id(parameter): name for name, parameter in strategy.parameters().items()}
         self.modules: dict[str, Table] = {}
         self.weights: dict[str, nn.Parameter] = {}
@@ -35,7 +37,7 @@ class ServedTables:
             self.add(module)
 
     def add(self, table: object) -> str:
-        """Serve `table`, and return its weight's name."""
+        """Answer the lookups of `table` from now on, and return its weight's name."""
         name = self._names.get(id(getattr(table, "weight", None)))
         if not isinstance(table, Table) or name is None:
             raise SettingError(
@@ -109,7 +111,8 @@ class ServedTables:
         self, ids: Mapping[str, Sequence[Tensor]], fault: str | None = None
     ) -> Arriving[dict[str, Fetched]]:
         wanted = [
-            (self.modules[name], self.weights[name], self.needed(name, own)) for name, own in ids.items()
+            (self.modules[name], self.weights[name], self.needed(name, of_table))
+            for name, of_table in ids.items()
         ]
         arriving = exchange.fetch(wanted, fault)
         return lambda: dict(zip(ids, arriving(), strict=True))

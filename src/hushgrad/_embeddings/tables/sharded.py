@@ -80,7 +80,7 @@ class ShardedEmbeddingBag(nn.EmbeddingBag):
         if _weight is None:
             self.reset_parameters()
         else:
-            local(self.weight).copy_(_own_rows(_weight.detach(), self.weight))
+            local(self.weight).copy_(_local_rows(_weight.detach(), self.weight))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """`to`, `cuda` and `to_empty` all come here. torch would move the rows, and leave their mesh behind."""
@@ -95,15 +95,15 @@ class ShardedEmbeddingBag(nn.EmbeddingBag):
     def reset_parameters(self) -> None:
         if self.weight.is_meta:
             return
-        own, first = local(self.weight), first_row(self.weight)
+        shard, first = local(self.weight), first_row(self.weight)
         seed = int(torch.randint(2**31, (), device="cpu"))
-        for start in range(first // _RUN * _RUN, first + len(own), _RUN):
+        for start in range(first // _RUN * _RUN, first + len(shard), _RUN):
             generator = torch.Generator().manual_seed(seed + start // _RUN)
             run = torch.randn(_RUN, self.embedding_dim, generator=generator, device="cpu")
             if self.padding_idx is not None and start <= self.padding_idx < start + _RUN:
                 run[self.padding_idx - start] = 0
-            low, high = max(start, first), min(start + _RUN, first + len(own))
-            own[low - first : high - first] = run[low - start : high - start]
+            low, high = max(start, first), min(start + _RUN, first + len(shard))
+            shard[low - first : high - first] = run[low - start : high - start]
 
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
@@ -133,8 +133,8 @@ class _Delivered(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        own = exchange.deliver({ctx.weight: gradient})()[ctx.weight]
-        return like(ctx.weight, own.to_dense().div_(Shard.of(ctx.weight).group.size()))
+        rows = exchange.deliver({ctx.weight: gradient})()[ctx.weight]
+        return like(ctx.weight, rows.to_dense().div_(Shard.of(ctx.weight).group.size()))
 
 
 def _spread(rows: Tensor, mesh: Any, shape: torch.Size) -> Tensor:
@@ -146,11 +146,13 @@ def _spread(rows: Tensor, mesh: Any, shape: torch.Size) -> Tensor:
     return tensor.DTensor.from_local(rows, mesh, [tensor.Shard(0)], shape=shape, stride=(shape[1], 1))
 
 
-def _own_rows(whole: Tensor, weight: Tensor) -> Tensor:
+def _local_rows(whole: Tensor, weight: Tensor) -> Tensor:
     return whole[first_row(weight) :][: len(local(weight))]
 
 
 def _shard_a_whole_weight(table: ShardedEmbeddingBag, state: dict[str, Any], prefix: str, *_: object) -> None:
     given = state.get(f"{prefix}weight")
     if isinstance(given, Tensor) and not is_dtensor(given) and given.shape == table.weight.shape:
-        state[f"{prefix}weight"] = like(table.weight, _own_rows(given, table.weight).to(table.weight.device))
+        state[f"{prefix}weight"] = like(
+            table.weight, _local_rows(given, table.weight).to(table.weight.device)
+        )

@@ -19,7 +19,7 @@ _ATTRIBUTES = frozenset({"shape", "dtype", "device", "ndim", "requires_grad", "i
 
 
 def stand_in(name: str, proxy: Tensor, supply: Supply) -> Tensor:
-    """It holds no values. Gradients go to `proxy`, which has the table's shape and holds none either."""
+    """Make a table's stand-in, which holds no values. Gradients go to `proxy`, of the table's shape and as empty."""
     made = proxy.detach().as_subclass(_StandIn)
     made.table = name, proxy, supply
     return made

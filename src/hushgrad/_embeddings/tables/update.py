@@ -8,8 +8,8 @@ from torch.optim import Optimizer
 from hushgrad._core.errors import SettingError
 from hushgrad._distributed import ParallelStrategy
 from hushgrad._embeddings.tables.exchange import Arriving, Table, deliver
-from hushgrad._embeddings.tables.lazy import OwedNoise, learning_rate
-from hushgrad._embeddings.tables.prefetched import ServedTables
+from hushgrad._embeddings.tables.lazy import LazyNoise, learning_rate
+from hushgrad._embeddings.tables.prefetched import PrefetchedTables
 from hushgrad._optim import PendingNoise, Update
 from hushgrad._torch.shards import is_dtensor
 
@@ -29,36 +29,38 @@ class TableUpdate(Update):
         delivers: bool = True,
     ) -> None:
         super().__init__(inner)
-        self.tables, self._sgd, self._delivers = ServedTables(strategy), lazy_sgd, delivers
+        self.tables = PrefetchedTables(strategy)
+        self._sgd = lazy_sgd
+        self._delivers = delivers
         self.defers_noise = lazy_sgd is not None
-        self._owed = _lazy_tables(strategy, self.tables) if self.defers_noise else {}
+        self._lazy = _lazy_tables(strategy, self.tables) if self.defers_noise else {}
         self._check()
 
     def _check(self) -> None:
-        for weight, owed in self._owed.items():
+        for weight, lazy in self._lazy.items():
             if self._sgd and weight.requires_grad:
-                learning_rate(self._sgd, owed.name, weight)
+                learning_rate(self._sgd, lazy.name, weight)
 
     def prepare(self, parameters: Mapping[str, nn.Parameter]) -> None:
         super().prepare(parameters)
         self._check()
-        for owed in self._owed.values():
-            owed.open()
+        for lazy in self._lazy.values():
+            lazy.open()
 
     def apply(self, pending: PendingNoise, optimizer: Optimizer | None = None) -> None:
         rest = dict(deliver_sums(pending)() if self._delivers else pending)
-        for weight, owed in self._owed.items():
+        for weight, lazy in self._lazy.items():
             if self._sgd and weight in rest:
-                owed.update(*rest.pop(weight), learning_rate(optimizer or self._sgd, owed.name, weight))
+                lazy.update(*rest.pop(weight), learning_rate(optimizer or self._sgd, lazy.name, weight))
         super().apply(rest, optimizer)
 
     def stash(self, pending: PendingNoise) -> PendingNoise:
-        eager = {parameter: own for parameter, own in pending.items() if parameter not in self._owed}
+        eager = {parameter: entry for parameter, entry in pending.items() if parameter not in self._lazy}
         return {**pending, **super().stash(eager)}
 
     def flush(self) -> None:
-        for owed in self._owed.values():
-            owed.close()
+        for lazy in self._lazy.values():
+            lazy.close()
 
 
 def deliver_sums(pending: PendingNoise) -> Arriving[PendingNoise]:
@@ -67,8 +69,8 @@ def deliver_sums(pending: PendingNoise) -> Arriving[PendingNoise]:
     return lambda: {parameter: (total, pending[parameter][1]) for parameter, total in arriving().items()}
 
 
-def _lazy_tables(strategy: ParallelStrategy, tables: ServedTables) -> dict[nn.Parameter, OwedNoise]:
-    owed = {}
+def _lazy_tables(strategy: ParallelStrategy, tables: PrefetchedTables) -> dict[nn.Parameter, LazyNoise]:
+    lazy = {}
     for table in strategy.module.modules():
         if isinstance(table, Table) and table.weight.requires_grad:
             name = tables.add(table)
@@ -81,9 +83,9 @@ def _lazy_tables(strategy: ParallelStrategy, tables: ServedTables) -> dict[nn.Pa
                     f"lazy_noise needs one owner for each row, but every rank holds a copy of {name!r}. "
                     "Make it a hushgrad.ShardedEmbeddingBag."
                 )
-            owed[tables.weights[name]] = OwedNoise(name, table, table.weight)
-    if not owed:
+            lazy[tables.weights[name]] = LazyNoise(name, table, table.weight)
+    if not lazy:
         raise SettingError(
             "lazy_noise is set, but the model has no embedding table that trains. Leave it out."
         )
-    return owed
+    return lazy

@@ -42,14 +42,14 @@ def run_tasks(
         g = _load(row + _GRAD, first * 16, tl.arange(0, 16 * blocks), None, grad)
         _run_chunk(row, first, first * 16, None, g, grad, param, mean, square, master, draws, blocks)
     else:
-        start, own = first * 16 - tl.load(row + _SKEW), tl.arange(0, 16 * blocks)
+        start, offsets = first * 16 - tl.load(row + _SKEW), tl.arange(0, 16 * blocks)
         low, high = tl.maximum(-start, 0), tl.minimum(tl.load(row + _SIZE) - start, 16 * blocks)
-        inside = (own >= low.to(tl.int32)) & (own < high.to(tl.int32))
+        inside = (offsets >= low.to(tl.int32)) & (offsets < high.to(tl.int32))
         width = tl.load(row + _WIDTH)
         if width == 0:
-            g = _load(row + _GRAD, start, own, inside, grad)
+            g = _load(row + _GRAD, start, offsets, inside, grad)
         else:
-            index = start + own
+            index = start + offsets
             place = tl.load(tl.load(row + _ROWS).to(tl.pointer_type(tl.int64)) + index // width, inside, -1)
             g = _load(row + _GRAD, 0, place * width + index % width, place >= 0, grad)
         _run_chunk(row, first, start, inside, g, grad, param, mean, square, master, draws, blocks)
@@ -61,7 +61,7 @@ def _run_chunk(
     square: tl.constexpr, master: tl.constexpr, draws: tl.constexpr, blocks: tl.constexpr,
 ):  # fmt: skip
     """`g` is the gradient from element `start`, in block `first`, on. `inside` is None for an aligned chunk."""
-    own = tl.arange(0, 16 * blocks)
+    offsets = tl.arange(0, 16 * blocks)
     if draws > 0:
         numbers = tl.load(row + _FIRST_BLOCK) + first + tl.arange(0, blocks)
         z = normals(row, numbers, 0).to(g.dtype)
@@ -71,21 +71,21 @@ def _run_chunk(
     g *= _scalar(row + _SCALE, g)
 
     if param == _ABSENT:
-        _store(row + _GRAD, start, own, inside, g, grad)
+        _store(row + _GRAD, start, offsets, inside, g, grad)
     else:
-        p = _load(row + _PARAM, start, own, inside, param)
+        p = _load(row + _PARAM, start, offsets, inside, param)
         if master != _ABSENT:
             # A weight that was set from outside is no longer its master's rounding, and wins over it.
-            exact = _load(row + _MASTER, start, own, inside, master)
+            exact = _load(row + _MASTER, start, offsets, inside, master)
             p = tl.where(_widen(_narrow(exact, param), param) == p, exact, p)
-        m = _load(row + _MEAN, start, own, inside, mean)
-        v = _load(row + _SQUARE, start, own, inside, square)
+        m = _load(row + _MEAN, start, offsets, inside, mean)
+        v = _load(row + _SQUARE, start, offsets, inside, square)
         p, m, v = _adam(row, p, g, m, v)
-        _store(row + _PARAM, start, own, inside, p, param)
-        _store(row + _MEAN, start, own, inside, m, mean)
-        _store(row + _SQUARE, start, own, inside, v, square)
+        _store(row + _PARAM, start, offsets, inside, p, param)
+        _store(row + _MEAN, start, offsets, inside, m, mean)
+        _store(row + _SQUARE, start, offsets, inside, v, square)
         if master != _ABSENT:
-            _store(row + _MASTER, start, own, inside, p, master)
+            _store(row + _MASTER, start, offsets, inside, p, master)
 
 
 @triton.jit(do_not_specialize=["count"])

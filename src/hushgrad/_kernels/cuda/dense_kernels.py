@@ -10,8 +10,9 @@ from hushgrad._kernels.cuda.launching import UNSPECIALISED
 @triton.jit(do_not_specialize=UNSPECIALISED)
 def squares(values, out, first, pieces, size, values_b, values_c, BLOCK: tl.constexpr, TURNS: tl.constexpr):
     """The sum of squares of one piece of one example, into `out` [batch, pieces] from column `first` on."""
-    own = tl.cdiv(size, BLOCK * TURNS)
-    example, piece = (tl.program_id(0) // own).to(tl.int64), (tl.program_id(0) % own).to(tl.int64)
+    per_example = tl.cdiv(size, BLOCK * TURNS)
+    example = (tl.program_id(0) // per_example).to(tl.int64)
+    piece = (tl.program_id(0) % per_example).to(tl.int64)
     total = tl.zeros((BLOCK,), tl.float32)
     for turn in tl.static_range(TURNS):
         index = (piece * TURNS + turn) * BLOCK + tl.arange(0, BLOCK)
@@ -22,16 +23,18 @@ def squares(values, out, first, pieces, size, values_b, values_c, BLOCK: tl.cons
 
 @triton.jit(do_not_specialize=UNSPECIALISED)
 def weighted_sum(
-    values, weights, out, batch, accumulate, size, values_b, values_c, ROWS: tl.constexpr, BLOCK: tl.constexpr
-):
-    """One block of Σᵢ weights[i]·values[i]. An example of weight zero is not read."""
+    values, clip_factors, out, batch, accumulate, size, values_b, values_c,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """One block of Σᵢ clip_factors[i]·values[i]. An example whose clip factor is zero is not read."""
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((ROWS, BLOCK), tl.float32)
     for start in range(0, batch, ROWS):
         rows = start + tl.arange(0, ROWS)
-        weight = tl.load(weights + rows, rows < batch, 0.0).to(tl.float32)[:, None]
+        clip_factor = tl.load(clip_factors + rows, rows < batch, 0.0).to(tl.float32)[:, None]
         pointers = values + rows[:, None].to(tl.int64) * values_b + index[None, :] * values_c
-        total += weight * tl.load(pointers, (weight != 0) & (index < size)[None, :], 0.0).to(tl.float32)
+        counts = (clip_factor != 0) & (index < size)[None, :]
+        total += clip_factor * tl.load(pointers, counts, 0.0).to(tl.float32)
     result = tl.sum(total, 0)
     if accumulate != 0:
         result += tl.load(out + index, index < size)

@@ -40,19 +40,19 @@ def group_norm(
     CHANNELS: tl.constexpr, PIXELS: tl.constexpr,
 ):  # fmt: skip
     """One group, of `size` channels, of one image, into `out` [2, images, channels]."""
-    image, own = (tl.program_id(0) // groups).to(tl.int64), tl.arange(0, CHANNELS)
-    channels = ((tl.program_id(0) % groups).to(tl.int64) * size + own)[:, None]
+    image, in_group = (tl.program_id(0) // groups).to(tl.int64), tl.arange(0, CHANNELS)
+    channels = ((tl.program_id(0) % groups).to(tl.int64) * size + in_group)[:, None]
     x += image * x_b + channels * x_c
     gradient += image * gradient_b + channels * gradient_c
 
     # Sums are taken about the mean of the first pixels, so that the variance does not cancel.
     place = tl.arange(0, PIXELS)[None, :].to(tl.int64)
-    first = tl.load(x + place * x_p, (own < size)[:, None] & (place < pixels), 0.0).to(tl.float32)
+    first = tl.load(x + place * x_p, (in_group < size)[:, None] & (place < pixels), 0.0).to(tl.float32)
     shift = tl.sum(first) / (size * tl.minimum(pixels, PIXELS))
     values, squares = tl.zeros((CHANNELS, PIXELS), tl.float32), tl.zeros((CHANNELS, PIXELS), tl.float32)
     products, gradients = tl.zeros((CHANNELS, PIXELS), tl.float32), tl.zeros((CHANNELS, PIXELS), tl.float32)
     for start in range(0, pixels, PIXELS):
-        inside = (own < size)[:, None] & (start + place < pixels)
+        inside = (in_group < size)[:, None] & (start + place < pixels)
         value = tl.where(inside, tl.load(x + (start + place) * x_p, inside, 0.0).to(tl.float32) - shift, 0.0)
         g = tl.load(gradient + (start + place) * gradient_p, inside, 0.0).to(tl.float32)
         values += value
@@ -62,6 +62,6 @@ def group_norm(
 
     mean, of_bias = tl.sum(values) / size / pixels, tl.sum(gradients, 1)
     variance = tl.maximum(tl.sum(squares) / size / pixels - mean * mean, 0.0)
-    out += tl.program_id(0).to(tl.int64) * size + own
-    tl.store(out, (tl.sum(products, 1) - mean * of_bias) * tl.rsqrt(variance + eps), own < size)
-    tl.store(out + images.to(tl.int64) * groups * size, of_bias, own < size)
+    out += tl.program_id(0).to(tl.int64) * size + in_group
+    tl.store(out, (tl.sum(products, 1) - mean * of_bias) * tl.rsqrt(variance + eps), in_group < size)
+    tl.store(out + images.to(tl.int64) * groups * size, of_bias, in_group < size)

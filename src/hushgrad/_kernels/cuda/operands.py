@@ -28,7 +28,7 @@ class Operands(NamedTuple):
 
 
 def operands(left: Tensor, right: Tensor | Windows, groups: int = 1) -> Operands:
-    """For windows, the tables cover the columns of the first of `groups` of channels."""
+    """Describe two factors to the kernels. For windows, the tables cover the first of `groups` of channels."""
     data = right.images if isinstance(right, Windows) else right
     sizes = left.shape[1], left.shape[2] // groups, right.shape[2] // groups
     if left.dtype is not data.dtype:

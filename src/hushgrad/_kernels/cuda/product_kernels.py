@@ -77,10 +77,10 @@ def _gram_tile(
 @triton.jit(do_not_specialize=UNSPECIALISED)
 def weighted_product(
     left, right, token_table, column_table, tokens, m, n, left_b, left_t, left_c, right_b, right_t, right_c,
-    out, weights, batch, each, ACCUMULATE: tl.constexpr,
+    out, clip_factors, batch, each, ACCUMULATE: tl.constexpr,
     PRECISION: tl.constexpr, RUN: tl.constexpr, M: tl.constexpr, N: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
-    """One tile of Σᵢ weights[i]·leftᵢᵀ·rightᵢ over a part of `each` examples, into `out` [parts, m, n]."""
+    """One tile of Σᵢ clip_factors[i]·leftᵢᵀ·rightᵢ over a part of `each` examples, into `out` [parts, m, n]."""
     across, down = tl.cdiv(n, N), tl.cdiv(m, M)
     band, within = tl.program_id(0) // (_BAND * across) * _BAND, tl.program_id(0) % (_BAND * across)
     height = tl.minimum(down - band, _BAND)
@@ -89,13 +89,13 @@ def weighted_product(
     right += _column_offsets(columns, n, right_c, column_table, RUN)[None, :]
     first = tl.program_id(1) * each
 
-    # `total` is kept in units of the current example's weight, so that no factor is ever scaled or rounded.
+    # `total` is kept in units of the current example's clip factor, so that no operand is scaled or rounded.
     total, unit = tl.zeros((M, N), tl.float32), tl.full((), 1.0, tl.float32)
     for index in range(first, tl.minimum(first + each, batch)):
-        weight, example = tl.load(weights + index).to(tl.float32), tl.cast(index, tl.int64)
-        if weight != 0:
-            total *= tl.div_rn(unit, weight)
-            unit = weight
+        clip_factor, example = tl.load(clip_factors + index).to(tl.float32), tl.cast(index, tl.int64)
+        if clip_factor != 0:
+            total *= tl.div_rn(unit, clip_factor)
+            unit = clip_factor
             total = _add_tokens(
                 total, left + example * left_b, right + example * right_b, token_table, rows < m, columns < n,
                 tokens, left_t, right_t, PRECISION, RUN, DEPTH,

@@ -60,7 +60,7 @@ def _data(factor: Tensor | Windows) -> Tensor:
 
 
 class TritonProducts(TorchProducts):
-    """It reads the user's TF32 flags once, so that a norm and its sum cannot disagree about them."""
+    """The products as Triton kernels. It reads the TF32 flags once, so that a norm and its sum cannot disagree."""
 
     def __init__(self, guard: Guard) -> None:
         self._guard, self._hardware = guard, Hardware.of(guard.device)
@@ -77,7 +77,7 @@ class TritonProducts(TorchProducts):
         warps: int = 4,
         stages: int = 3,
     ) -> None:
-        """A variant that is new must first pass `check`, for which that many `examples` are enough."""
+        """Launch `kernel`. A variant that is new must first pass `check`, for which that many `examples` are enough."""
         variant = launching.variant(kernel, args, warps, stages)
         if self._on_trial is not None:
             self._on_trial.add(variant)
@@ -86,7 +86,7 @@ class TritonProducts(TorchProducts):
         launching.launch(kernel, grid, *args, warps=warps, stages=stages)
 
     def _try(self, variant: Hashable, check: _Check, enough: int, real: int) -> None:
-        """The real number of examples serves where the other one selects another variant, or does not fit."""
+        """Check `variant` on `enough` examples, or on the `real` number if those select another or do not fit."""
         trial = copy.copy(self)
         for examples in (enough, real):
             trial._on_trial = set()
@@ -110,7 +110,7 @@ class TritonProducts(TorchProducts):
         check: _Check,
         examples: int = 3,
     ) -> None:
-        """The product kernels take the operands, then their `extra` arguments, and then the tiles."""
+        """Launch a product kernel, which takes the operands, then its `extra` arguments, and then the tiles."""
         precision = "tf32" if tile.arithmetic == "tf32" else "ieee"
         constants = precision, given.run, tile.rows, tile.columns, tile.depth
         args = *given.pointers, *given.sizes, *given.strides, *extra, *constants
@@ -143,7 +143,8 @@ class TritonProducts(TorchProducts):
     def _example_products(
         self, left: Tensor, right: Tensor | Windows, groups: int, narrow: bool
     ) -> tuple[Tensor, int]:
-        given, (batch, _, rows) = operands(left, right, groups), left.shape
+        given = operands(left, right, groups)
+        batch, _, rows = left.shape
         m, n = given.sizes[1:]
         out = left.new_empty(batch, rows, n, dtype=product_dtype(left, _data(right), narrow=narrow))
         tile = tiles.for_example_products(m, n, self._arithmetic(left, right))
@@ -164,9 +165,11 @@ class TritonProducts(TorchProducts):
         out = x.new_empty((2, batch, spans, width) if spans > 1 else (2, batch, width), dtype=torch.float32)
         args = x, gradient, out, batch, tokens, width, float(eps), *x.stride(), *gradient.stride()
         constants = centred, _TOKEN_SPAN, 2 if padded <= 2048 else 1, padded
-        check, warps = methodcaller("layer_norm_gradients", x, gradient, eps, centred), max(4, padded // 1024)
+        check = methodcaller("layer_norm_gradients", x, gradient, eps, centred)
+        warps = max(4, padded // 1024)
         self._launch(norm_kernels.layer_norm, (batch * spans,), (*args, *constants), check, warps=warps)
-        return (out.sum(2) if spans > 1 else out).unbind()[: 1 + centred]
+        of_weight, of_bias = (out.sum(2) if spans > 1 else out).unbind()
+        return (of_weight, of_bias) if centred else (of_weight,)
 
     @_or_torch
     def group_norm_gradients(self, x: Tensor, gradient: Tensor, groups: int, eps: float) -> Sequence[Tensor]:
@@ -187,19 +190,18 @@ class TritonProducts(TorchProducts):
             return super().squared_norms(blocks)
         batch, pieces = blocks[0].shape[0], [count(block.shape[1], _PIECE[0] * _PIECE[1]) for block in blocks]
         out, first = blocks[0].new_empty(batch, sum(pieces), dtype=torch.float32), 0
-        for block, own in zip(blocks, pieces, strict=True):
+        for block, block_pieces in zip(blocks, pieces, strict=True):
             arguments = block, out, first, out.shape[1], block.shape[1], *block.stride(), *_PIECE
-            self._launch(
-                dense_kernels.squares, (batch * own,), arguments, methodcaller("squared_norms", block)
-            )
-            first += own
+            check = methodcaller("squared_norms", block)
+            self._launch(dense_kernels.squares, (batch * block_pieces,), arguments, check)
+            first += block_pieces
         return out.sum(1, dtype=torch.float64)
 
     @_or_torch
     def gram_sums(self, pairs: Sequence[Factors]) -> Tensor:
         if any(torch.float64 in (left.dtype, _data(right).dtype) for left, right in pairs):
             return super().gram_sums(pairs)
-        chosen = [tiles.for_gram(self._hardware, own[0].shape[1], self._arithmetic(*own)) for own in pairs]
+        chosen = [tiles.for_gram(self._hardware, pair[0].shape[1], self._arithmetic(*pair)) for pair in pairs]
         sides = [count(left.shape[1], tile.rows) for (left, _), tile in zip(pairs, chosen, strict=True)]
         batch, triangles = pairs[0][0].shape[0], [side * (side + 1) // 2 for side in sides]
         out = pairs[0][0].new_zeros(len(pairs), batch, max(triangles), 3, dtype=torch.float32)
@@ -211,33 +213,36 @@ class TritonProducts(TorchProducts):
         return out.sum(2, dtype=torch.float64)
 
     @_or_torch
-    def add_dense(self, values: Tensor, weights: Tensor, out: Tensor, fresh: bool) -> None:
+    def add_dense(self, values: Tensor, clip_factors: Tensor, out: Tensor, fresh: bool) -> None:
         if not _takes(values, out):
-            return super().add_dense(values, weights, out, fresh)
+            return super().add_dense(values, clip_factors, out, fresh)
         batch, size = values.shape
         rows, block = (4, 1024) if batch < _MANY_EXAMPLES else (32, 128)
-        arguments = values, weights, out, batch, int(not fresh), size, *values.stride(), rows, block
-        check = methodcaller("add_dense", values, weights, out, fresh)
+        arguments = values, clip_factors, out, batch, int(not fresh), size, *values.stride(), rows, block
+        check = methodcaller("add_dense", values, clip_factors, out, fresh)
         return self._launch(dense_kernels.weighted_sum, (count(size, block),), arguments, check, 2 * rows + 1)
 
     @_or_torch
     def add_product(
-        self, left: Tensor, right: Tensor | Windows, weights: Tensor, out: Tensor, fresh: bool
+        self, left: Tensor, right: Tensor | Windows, clip_factors: Tensor, out: Tensor, fresh: bool
     ) -> None:
-        (batch, tokens, m), n, arithmetic = left.shape, right.shape[2], self._arithmetic(left, right)
+        batch, tokens, m = left.shape
+        n = right.shape[2]
+        arithmetic = self._arithmetic(left, right)
         if not _takes(left, right) or (
             isinstance(right, Tensor) and (arithmetic == "fp32" or tokens < _FEW_TOKENS)
         ):
-            return super().add_product(left, right, weights, out, fresh)
-        tile, given = tiles.for_weighted_product(self._hardware, m, n, arithmetic), operands(left, right)
+            return super().add_product(left, right, clip_factors, out, fresh)
+        tile = tiles.for_weighted_product(self._hardware, m, n, arithmetic)
+        given = operands(left, right)
         grid = count(m, tile.rows) * count(n, tile.columns)
         most_parts = tiles.parts_for(self._hardware, grid)
         each = count(batch, most_parts)
         parts = count(batch, each)
         direct = parts == 1 and given.taps == 1 and out.dtype is torch.float32
         target = out if direct else out.new_empty(parts, m * n, dtype=torch.float32)
-        extra = target, weights, batch, each, direct and not fresh
-        check = methodcaller("add_product", left, right, weights, out, fresh)
+        extra = target, clip_factors, batch, each, direct and not fresh
+        check = methodcaller("add_product", left, right, clip_factors, out, fresh)
         kernel, examples = product_kernels.weighted_product, 2 * most_parts + 1  # three for each part
         self._launch_product(kernel, (grid, parts), given, tile, extra, check, examples)
         if given.taps > 1:

@@ -43,7 +43,7 @@ class Tiles(NamedTuple):
 
 
 def power_of_two(size: int) -> int:
-    """The least that is at least `size`."""
+    """The least power of two that is at least `size`."""
     return 1 << max(0, size - 1).bit_length()
 
 
@@ -92,6 +92,7 @@ def parts_for(hardware: Hardware, tiles: int) -> int:
     """
 
     def cost(parts: int) -> float:
-        return count(tiles * parts, hardware.processors) * (_TOKENS / parts + _PARTS_COST * (parts > 1))
+        adding = _PARTS_COST if parts > 1 else 0
+        return count(tiles * parts, hardware.processors) * (_TOKENS / parts + adding)
 
     return min(range(1, 17), key=cost)

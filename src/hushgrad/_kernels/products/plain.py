@@ -25,8 +25,8 @@ class TorchProducts:
     """What a backend computes for per-example gradients. The CUDA backend overrides it with Triton kernels.
 
     Every backend keeps two promises. A norm is the norm of the very numbers that are summed: inputs may be
-    16-bit, but weights, accumulators and sums are fp32 or wider. And an example of weight zero adds nothing,
-    even if it holds NaN.
+    16-bit, but clip factors, accumulators and sums are fp32 or wider. And a clip factor of zero adds nothing,
+    even if the example holds NaN.
 
     `out` is a flat sum, which is overwritten if `fresh`. Call norms and sums under `full_precision`.
     """
@@ -73,26 +73,26 @@ class TorchProducts:
         The squared norm is the sum of (L·Lᵀ) ∘ (R·Rᵀ). The drift bounds the errors that all lean one way, as a
         share of the sum of those terms' sizes. The reach, Σₜ ‖leftₜ‖·‖rightₜ‖, sets the scale of the others.
         """
-        sums = [torch.cat([_gram_sums(*own) for _, *own in self._widened(*pair)]) for pair in pairs]
+        sums = [torch.cat([_gram_sums(*factors) for _, *factors in self._widened(*pair)]) for pair in pairs]
         return torch.stack(sums)
 
     def uses_tf32(self, left: Tensor, right: Tensor | Windows) -> bool:
         """Whether `gram_sums` and `add_product` both round these factors with `round_to_tf32`."""
         return False
 
-    def add_dense(self, values: Tensor, weights: Tensor, out: Tensor, fresh: bool) -> None:
-        """Add Σᵢ weights[i]·values[i], for `values` [batch, elements]."""
-        values = _without_dropped(widen(values), weights)
-        _add_matmul(out.view(1, -1), weights.to(values)[None], values, fresh)
+    def add_dense(self, values: Tensor, clip_factors: Tensor, out: Tensor, fresh: bool) -> None:
+        """Add Σᵢ clip_factors[i]·values[i], for `values` [batch, elements]."""
+        values = _without_dropped(widen(values), clip_factors)
+        _add_matmul(out.view(1, -1), clip_factors.to(values)[None], values, fresh)
 
     def add_product(
-        self, left: Tensor, right: Tensor | Windows, weights: Tensor, out: Tensor, fresh: bool
+        self, left: Tensor, right: Tensor | Windows, clip_factors: Tensor, out: Tensor, fresh: bool
     ) -> None:
-        """Add Σᵢ weights[i]·left[i].T @ right[i]."""
+        """Add Σᵢ clip_factors[i]·left[i].T @ right[i]."""
         matrix = out.view(left.shape[2], right.shape[2])
         for chunk, *factors in self._widened(left, right):
-            lefts, rights = (_without_dropped(factor, weights[chunk]) for factor in factors)
-            scale = weights[chunk].to(lefts)[:, None, None]
+            lefts, rights = (_without_dropped(factor, clip_factors[chunk]) for factor in factors)
+            scale = clip_factors[chunk].to(lefts)[:, None, None]
             if lefts.numel() <= rights.numel():
                 lefts = lefts * scale
             else:
@@ -132,11 +132,11 @@ def _chunks(windows: Windows, positions: int) -> list[slice]:
     return [slice(start, start + size) for start in range(0, batch, size)]
 
 
-def _without_dropped(tensor: Tensor, weights: Tensor) -> Tensor:
-    """A weight of zero would leave NaN as it is. Only on the CPU is it free to ask whether there is one."""
-    if weights.is_cpu and weights.all():
+def _without_dropped(tensor: Tensor, clip_factors: Tensor) -> Tensor:
+    """Zero the examples whose clip factor is zero, which would leave NaN as it is. Only a CPU asks for free."""
+    if clip_factors.is_cpu and clip_factors.all():
         return tensor
-    return tensor.masked_fill((weights == 0).view(-1, *[1] * (tensor.dim() - 1)), 0)
+    return tensor.masked_fill((clip_factors == 0).view(-1, *[1] * (tensor.dim() - 1)), 0)
 
 
 def _add_matmul(out: Tensor, left: Tensor, right: Tensor, fresh: bool) -> None:

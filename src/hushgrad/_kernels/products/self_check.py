@@ -38,19 +38,21 @@ class SelfCheck:
         _require((drift > 0) & (drift <= _TOLERANCE * reach.square()), "a ghost norm's drift is out of range")
 
     def add_product(
-        self, left: Tensor, right: Tensor | Windows, weights: Tensor, out: Tensor, fresh: bool
+        self, left: Tensor, right: Tensor | Windows, clip_factors: Tensor, out: Tensor, fresh: bool
     ) -> None:
         left, right, out = self._examples(left), self._factor(right), self._like(out)
-        weights, columns = self._weights(weights, left), self._columns(right.shape[2])
+        clip_factors, columns = self._clip_factors(clip_factors, left), self._columns(right.shape[2])
         matrix = out.view(left.shape[2], right.shape[2])
-        expected = _projected(matrix, columns) * (not fresh)
-        for weight, (lefts, rights) in zip(weights, self._each(left, right), strict=True):
-            expected += weight * _projected(lefts.T, _projected(rights, columns)).nan_to_num()
-        self._products.add_product(left, right, weights, out, fresh)
+        expected = _projected(matrix, columns)
+        if fresh:
+            expected.zero_()
+        for clip_factor, (lefts, rights) in zip(clip_factors, self._each(left, right), strict=True):
+            expected += clip_factor * _projected(lefts.T, _projected(rights, columns)).nan_to_num()
+        self._products.add_product(left, right, clip_factors, out, fresh)
         _require_close(_projected(matrix, columns), expected, "a weighted sum of products")
 
     def example_products(self, left: Tensor, right: Tensor | Windows, groups: int, narrow: bool) -> None:
-        """It checks `convolution_gradients` too."""
+        """Check `example_products`, or for windows `convolution_gradients`."""
         left, right = self._examples(left), self._factor(right)
         if isinstance(right, Windows):
             found = self._products.convolution_gradients(left, right, groups, narrow)
@@ -71,12 +73,13 @@ class SelfCheck:
         expected = torch.stack([block.square().sum(1) for block in _blocks(values)]).sum(0)
         _require_close(self._products.squared_norms([values]), expected, "a norm")
 
-    def add_dense(self, values: Tensor, weights: Tensor, out: Tensor, fresh: bool) -> None:
+    def add_dense(self, values: Tensor, clip_factors: Tensor, out: Tensor, fresh: bool) -> None:
         values, out = self._examples(values), self._like(out)
-        weights = self._weights(weights, values)
-        expected = torch.cat([weights.double() @ block.nan_to_num() for block in _blocks(values)])
-        expected += out * (not fresh)
-        self._products.add_dense(values, weights, out, fresh)
+        clip_factors = self._clip_factors(clip_factors, values)
+        expected = torch.cat([clip_factors.double() @ block.nan_to_num() for block in _blocks(values)])
+        if not fresh:
+            expected += out
+        self._products.add_dense(values, clip_factors, out, fresh)
         _require_close(out, expected, "a weighted sum")
 
     def layer_norm_gradients(self, x: Tensor, gradient: Tensor, eps: float, centred: bool) -> None:
@@ -105,14 +108,14 @@ class SelfCheck:
             return Windows(self._examples(real.images), real.geometry)
         return self._examples(real)
 
-    def _weights(self, real: Tensor, examples: Tensor) -> Tensor:
-        """Of unlike sizes. The second is zero, and its example gets a NaN unless it shares memory with another."""
-        weights = self._examples(real).uniform_(0.1, 1.0, generator=self._generator)
+    def _clip_factors(self, real: Tensor, examples: Tensor) -> Tensor:
+        """Varied clip factors. The second is zero, and its example gets a NaN unless it shares memory with another."""
+        clip_factors = self._examples(real).uniform_(0.1, 1.0, generator=self._generator)
         if self._count > 2:
-            weights[1] = 0
+            clip_factors[1] = 0
             if examples.stride(0) >= _span(examples.shape[1:], examples.stride()[1:]):
                 examples[1][(0,) * (examples.dim() - 1)] = torch.nan
-        return weights
+        return clip_factors
 
     def _columns(self, height: int) -> Tensor:
         columns = torch.empty(height, _PROJECTIONS, dtype=torch.float64, device=self._device)

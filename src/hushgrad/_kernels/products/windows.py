@@ -18,7 +18,7 @@ _SHORT_RUN = 16
 
 
 class Geometry(NamedTuple):
-    """Each field has an entry for each spatial dimension."""
+    """The shape of a convolution. Each field has an entry for each spatial dimension."""
 
     kernel: tuple[int, ...]
     strides: tuple[int, ...]
@@ -29,7 +29,7 @@ class Geometry(NamedTuple):
 
 @dataclass(frozen=True)
 class Windows:
-    """It stands for a factor [batch, tokens, width]. A token is (image, position), and a column (channel, tap).
+    """A convolution's input as a factor [batch, tokens, width]: a token is (image, position), a column (channel, tap).
 
     Windows overlap, so that factor would take several times the memory of `images`.
     """

@@ -27,8 +27,7 @@ class Bound(NamedTuple):
     """An upper bound on ε, and where it came from.
 
     "PLD" is the privacy loss distribution and "RDP" is Rényi differential privacy, with a filter for several runs.
-    "Gaussian" is the
-    closed form without credit for sampling, which is exact for full batches. "none" is for an ε
+    "Gaussian" is the closed form without credit for sampling, which is exact for full batches. "none" is for an ε
     that needs no accountant: 0 before any step, and inf without noise.
     """
 
@@ -51,11 +50,13 @@ def renyi_bound(history: History, delta: float) -> Bound:
 
 def best_renyi_order(history: History, delta: float, orders: Sequence[float] | None) -> tuple[float, float]:
     """Return the least ε that these Rényi orders show, or by default those of `renyi_bound`, and its order."""
-    own = tuple(check_number("An order", order, low=1.0) for order in (ORDERS if orders is None else orders))
+    checked = tuple(
+        check_number("An order", order, low=1.0) for order in (ORDERS if orders is None else orders)
+    )
     tightest = bound(history, delta).epsilon
     if not 0 < tightest < math.inf:
         return tightest, 0.0
-    epsilon, order = _rdp_optimum(condense(tally(history), _MAX_PHASES), delta, own)
+    epsilon, order = _rdp_optimum(condense(tally(history), _MAX_PHASES), delta, checked)
     return max(tightest, epsilon), order
 
 

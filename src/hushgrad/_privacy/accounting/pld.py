@@ -32,7 +32,8 @@ _LARGEST_LOSS = 700.0
 def pld_epsilon(phases: Sequence[Phase], delta: float) -> tuple[float, bool]:
     """Return a bound on ε (inf where PLD is out of reach), and whether it is as tight as PLD can be."""
     distributions, fine = _composed(phases, delta)
-    epsilon, rounding = 0.0 if distributions else math.inf, _rounding(phases)
+    epsilon = 0.0 if distributions else math.inf
+    rounding = _rounding(phases)
     for distribution in distributions:
         epsilon = _least_epsilon(distribution, delta - rounding, epsilon)
     return epsilon, math.isfinite(epsilon) and fine and rounding < delta / 100
@@ -40,14 +41,13 @@ def pld_epsilon(phases: Sequence[Phase], delta: float) -> tuple[float, bool]:
 
 def pld_deltas(phases: Sequence[Phase], delta: float, epsilons: NDArray[np.float64]) -> NDArray[np.float64]:
     """Return a bound on δ at each of `epsilons` (1 where PLD is out of reach), on the grid for `delta`."""
-    curves = [
-        [own.get_delta_for_epsilon(float(at)) for at in epsilons] for own in _composed(phases, delta)[0]
-    ]
+    distributions, _ = _composed(phases, delta)
+    curves = [[pld.get_delta_for_epsilon(float(at)) for at in epsilons] for pld in distributions]
     return np.asarray(np.max(curves, axis=0) + _rounding(phases) if curves else np.ones_like(epsilons))
 
 
 def _rounding(phases: Sequence[Phase]) -> float:
-    """The library raises an FFT to the power of the steps, and does not count the rounding error of that."""
+    """Bound the rounding error, which the library does not count, of raising an FFT to the power of the steps."""
     return 4e-16 * (sum(phase.steps for phase in phases) + 100)
 
 

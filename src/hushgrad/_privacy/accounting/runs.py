@@ -20,7 +20,7 @@ class Spending(NamedTuple):
     delta: float = 0.0  # the chance that a threshold lets through what one unit alone has
 
     def after(self, phases: Sequence[Phase]) -> "Spending":
-        """With a run's steps in front."""
+        """Return a copy with the `phases` of a run's steps put first."""
         return self._replace(phases=(*phases, *self.phases))
 
     @property
@@ -29,7 +29,7 @@ class Spending(NamedTuple):
 
 
 def total_bound(runs: Sequence[Spending], delta: float) -> Bound:
-    """One run gets the tightest bound. Several get a Rényi filter's, with the runs in the order in which they ran."""
+    """Bound the ε of `runs`, given in the order in which they ran: tightly for one, by a Rényi filter for several."""
     first, *later = [run for run in runs if not run.is_nothing] or [Spending()]
     delta = check_number("delta", delta, high=1.0) - math.fsum(run.delta for run in runs)
     if delta <= 0:
@@ -41,7 +41,7 @@ def total_bound(runs: Sequence[Spending], delta: float) -> Bound:
 
 
 def total_hit_rate(runs: Sequence[Spending], delta: float, false_alarm_rate: float) -> float:
-    """As `best_hit_rate`. A filter proves its one pair of ε and δ, and no curve."""
+    """As `best_hit_rate`, for several runs. A filter proves its one pair of ε and δ, and no curve."""
     first, *later = [run for run in runs if not run.is_nothing] or [Spending()]
     if later or first.delta >= delta:
         growth = math.exp(min(total_bound(runs, delta).epsilon, 700))
@@ -63,7 +63,8 @@ def _filter_epsilon(first: Spending, later: Sequence[Spending], delta: float) ->
     orders = np.array(ORDERS, dtype=np.float64)
     conversion = np.log1p(-1 / orders) - np.log(delta * orders) / (orders - 1)  # Canonne et al. 2020
     pure = sum(np.minimum(run.epsilon, orders * run.epsilon**2 / 2) for run in later)
-    needed, unit = _rising(phases) + pure + conversion, _rising([steps[0]._replace(steps=1)])
+    needed = _rising(phases) + pure + conversion
+    unit = _rising([steps[0]._replace(steps=1)])
 
     # At order k, a budget ε pays for (ε − conversion[k]) / unit[k] steps. Follow the highest of these lines.
     order, budget, least = int(np.where(np.isfinite(unit), conversion, np.inf).argmin()), 0.0, 0.0

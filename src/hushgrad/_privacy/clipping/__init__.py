@@ -1,4 +1,4 @@
-"""Clipping rules: from norms to weights, and the sensitivity that results. They know nothing of layers."""
+"""Clipping rules: from norms to clip factors, and the sensitivity that results. They know nothing of layers."""
 
 from hushgrad._privacy.clipping.adaptive import AdaptiveClipping
 from hushgrad._privacy.clipping.automatic import AutomaticClipping

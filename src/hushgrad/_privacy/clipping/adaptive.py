@@ -1,4 +1,4 @@
-"""A bound that follows a quantile of the norms (Andrew et al. 2021, arXiv 1905.03871)."""
+"""A clipping norm that follows a quantile of the norms (Andrew et al. 2021, arXiv 1905.03871)."""
 
 import math
 from dataclasses import dataclass
@@ -9,11 +9,11 @@ from hushgrad._privacy.clipping.rule import Clipping
 
 @dataclass(frozen=True)
 class AdaptiveClipping(Clipping):
-    """After each step, move the bound towards the norm below which `target_quantile` of the examples lie.
+    """After each step, move the clipping norm C towards the `target_quantile` of the examples' gradient norms.
 
     The step also releases s = Σᵢ(1[‖gᵢ‖ ≤ C] − ½) + N(0, `count_noise_std`²), and then
     C ← clamp(C·exp(−`learning_rate`·(½ + s/B − `target_quantile`)), `floor`, `ceiling`).
-    The gradients get a little more noise to pay for s, so ε is that of a fixed bound.
+    The gradients get a little more noise to pay for s, so ε is that of a fixed C.
     `count_noise_std` defaults to max(B/20, 2σ), and to 0 when σ is 0. It must exceed σ/2.
     """
 

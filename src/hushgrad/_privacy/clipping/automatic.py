@@ -1,4 +1,4 @@
-"""Normalised gradients, with no bound to tune."""
+"""Normalised gradients, with no clipping norm to tune."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from hushgrad._privacy.clipping.rule import Clipping
 
 @dataclass(frozen=True)
 class AutomaticClipping(Clipping):
-    """Divide each example's gradient by its norm plus `stability`. The bound is 1."""
+    """Divide each example's gradient by its norm plus `stability`. The clipping norm is 1."""
 
     stability: float = 0.01
 

@@ -1,4 +1,4 @@
-"""One bound for the whole run."""
+"""One clipping norm for the whole run."""
 
 from dataclasses import dataclass
 

@@ -11,9 +11,9 @@ from hushgrad._torch.devices import upload_numbers
 
 
 class Clipping(ABC):
-    """A rule holds settings only. The bound in force is passed in, so one rule can serve many runs.
+    """The base of the clipping rules. A rule holds settings only: C is passed in, so one can serve many runs.
 
-    The guarantee that each must give: with its weights, no example's gradient is longer than the bound.
+    The guarantee that each must give: with its clip factors, no example's gradient is longer than C.
     """
 
     @abstractmethod
@@ -28,11 +28,11 @@ class Clipping(ABC):
         return {name: 0 for name, trains in trainable.items() if trains}
 
     def _scales(self, clipping_norm: float) -> Sequence[float]:
-        """For each group, the norm around which its weights start to fall."""
+        """For each group, the norm around which its clip factors start to fall."""
         return (clipping_norm,)
 
     def _clip_factors(self, norms: Tensor, clipping_norm: float) -> Tensor:
-        """[groups, batch] → [groups, batch]."""
+        """From gradient norms [groups, batch] to the factors [groups, batch] by which the gradients are scaled."""
         return (upload_numbers(self._scales(clipping_norm), norms.device) / norms).clamp_(max=1)
 
     def _share_noise(self, noise_multiplier: float, batch_size: float) -> tuple[float, float]:
@@ -40,5 +40,5 @@ class Clipping(ABC):
         return noise_multiplier, 0.0
 
     def _next_norm(self, clipping_norm: float, unclipped_share: float) -> float:
-        """`unclipped_share` has the noise that `_share_noise` asked for: a rule that reads it must ask."""
+        """Return the next step's C. `unclipped_share` has only the noise that the rule asked for in `_share_noise`."""
         return clipping_norm

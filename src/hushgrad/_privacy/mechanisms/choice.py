@@ -20,7 +20,7 @@ _DECAYS = sorted({round(1 - float(f"{10 ** (-power / 40):.2g}"), 6) for power in
 
 @dataclass(frozen=True)
 class Choice:
-    """A plan whose mechanism is still open."""
+    """Chooses the groups, the decay and the noise multiplier for a plan whose mechanism is still open."""
 
     dataset_size: int
     batch_size: int
@@ -59,7 +59,7 @@ class Choice:
         return groups * self.batch_size / self.dataset_size, -(-self.steps // groups)
 
     def _epsilon(self, groups: int, sigma: float) -> float | None:
-        """With the earlier runs. None where no search for σ could find it again."""
+        """The plan's ε with the earlier runs, or None where no search for σ could find it again."""
         epsilon, least = (
             total_bound(
                 [*self.earlier, self.beside_steps.after([Phase(noise, *self._rounds(groups))])], self.delta
@@ -80,8 +80,8 @@ class Choice:
         """From one group, take more for as long as they do better at the same ε."""
 
         def error(groups: int, epsilon: float) -> float:
-            own = self._best_decay(groups) if decay is None else decay
-            return self.sigma(groups, epsilon) ** 2 * self._harm(groups, own)
+            used_decay = self._best_decay(groups) if decay is None else decay
+            return self.sigma(groups, epsilon) ** 2 * self._harm(groups, used_decay)
 
         best = 1
         for groups in self._candidates():
@@ -90,7 +90,7 @@ class Choice:
             ratio = error(groups, epsilon) / error(best, epsilon)
             if ratio < 1 - _LEAST_SAVING:
                 best = groups
-            elif groups > 3 * best:  # one miss may be owed to a last round that is not full
+            elif groups > 3 * best:  # one miss may be due to a last round that is not full
                 break
         return best
 

@@ -23,7 +23,7 @@ _members: "weakref.WeakKeyDictionary[Keys, list[NDArray[Any]]]" = weakref.WeakKe
 
 @dataclass(frozen=True)
 class CorrelatedDPSGD:
-    """The groups take turns, and a round gives each one step. Rounds and noise start anew with each key."""
+    """DP-SGD with correlated noise. Groups take turns, one step each in a round. A new key restarts both."""
 
     dataset_size: int
     batch_size: int  # expected, over all processes
@@ -35,7 +35,7 @@ class CorrelatedDPSGD:
 
     @property
     def sample_rate(self) -> float:
-        """Within the group whose turn it is."""
+        """The rate of Poisson sampling within the group whose turn it is."""
         return self.groups * self.batch_size / self.dataset_size
 
     def sample(self, keys: Keys, number: int) -> NDArray[np.int64]:

@@ -21,7 +21,7 @@ def new_secret(seed: int | None, use: str = "") -> bytes:
 
 
 def fingerprint(secret: bytes, salt: str, known: str | None = None) -> str:
-    """A salt and a hash, which tell whether a resumed run has the seed that it had. `known` lends its own salt.
+    """Return a salted hash of `secret`, to tell whether a resumed run has the same seed. `known` lends its salt.
 
     The hash is slow, so as to be a poor way of trying seeds. The salt keeps one run's tries from serving for another.
     """

@@ -1,9 +1,9 @@
-"""What has been released."""
+"""The ledger: a run's account of the steps that it has released, from which its ε is computed."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from hushgrad._privacy.accounting import Phase
 
@@ -25,10 +25,10 @@ class Stretch(NamedTuple):
 
 @dataclass
 class Ledger:
-    """It holds released values only, so all of it may go into a checkpoint or a report."""
+    """The steps that a run has released. It holds nothing secret, so all of it may go into a checkpoint or report."""
 
     phases: list[Phase] = field(default_factory=list)
-    bounds: list[tuple[int, float]] = field(default_factory=list)  # (first step, bound), one for each change
+    bounds: list[tuple[int, float]] = field(default_factory=list)  # (first step, C), at each change
     seeded: bool = False  # whether any step's noise came from a seed
     lazy_noise: bool = False  # whether any step's noise for a table was put off until its rows were read
     losses: list[float] = field(default_factory=list)  # each step's noised loss, if the run releases it
@@ -44,10 +44,6 @@ class Ledger:
     backends: list[str] = field(default_factory=list)  # the kernels that ran, on any rank
     distributed: bool = False  # whether any step was taken by several processes
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """An older pickle lacks the newer fields."""
-        vars(self).update(vars(Ledger()) | state)
-
     @property
     def steps(self) -> int:
         return sum(phase.steps for phase in self.phases) + self.prepaid_steps
@@ -59,7 +55,7 @@ class Ledger:
     def keep_charged(
         self, lineage: Mapping[str, int], phases: Sequence[Phase], abandoned: Mapping[str, Stretch]
     ) -> None:
-        """Given another ledger's parts: if it is of this run, charge its steps that this one does not hold."""
+        """Given another ledger's fields, charge its steps that this one lacks, if both are of the same run."""
         if self.lineage.keys().isdisjoint(lineage):
             return
         dearest = min(phase.noise_multiplier for phase in phases), max(phase.sample_rate for phase in phases)
@@ -85,8 +81,9 @@ class Ledger:
         return sum(-((start - end) // groups) for start, end in pairwise(edges))
 
     def history_at(self, steps: int, groups: int) -> list[Phase]:
-        """What had been charged by then."""
-        left, history = self.rounds_at(steps, groups), []
+        """The phases that had been charged after `steps` of the steps."""
+        left = self.rounds_at(steps, groups)
+        history = []
         for phase in self.phases:
             history.append(phase._replace(steps=min(phase.steps, left)))
             left -= history[-1].steps
@@ -98,18 +95,18 @@ class Ledger:
         return self.steps - max(shared, default=0)
 
     def note_key(self, seed_fingerprint: str | None) -> int:
-        """Return the step from which the key is in force: the next one, unless a seed has given the same key again."""
+        """Note a key, and return the first step that it is for: the next, unless a seed gave the same key again."""
         is_new = seed_fingerprint is None or seed_fingerprint != self.seed_fingerprint
         if is_new and self.steps > max(self.restarts, default=0):
             self.restarts.append(self.steps)
         self.seed_fingerprint = seed_fingerprint
         return max(self.restarts, default=0)
 
-    def record(self, cost: Phase, bound: float, lazy_noise: bool) -> None:
-        """One step. Its `cost` has no steps if its round has been charged."""
+    def record(self, cost: Phase, clipping_norm: float, lazy_noise: bool) -> None:
+        """Charge one step. Its `cost` has no steps if its round has been charged already."""
         self.lazy_noise |= lazy_noise
-        if not self.bounds or self.bounds[-1][1] != bound:
-            self.bounds.append((self.steps, bound))
+        if not self.bounds or self.bounds[-1][1] != clipping_norm:
+            self.bounds.append((self.steps, clipping_norm))
         if not cost.steps:
             self.prepaid_steps += 1
         elif self.phases and self.phases[-1][:2] == cost[:2]:

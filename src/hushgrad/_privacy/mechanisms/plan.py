@@ -69,7 +69,7 @@ class Plan:
         )
 
     def unknown(self, runs: Iterable[EarlierRun], ledger: Ledger) -> tuple[EarlierRun, ...]:
-        """Those of `runs` that are neither the one that has kept `ledger`, nor in this plan."""
+        """Return the `runs` that are neither the one that has kept `ledger`, nor in this plan."""
         known = (*self.earlier, *self.on_other_data)
         return tuple(
             run
@@ -79,10 +79,10 @@ class Plan:
         )
 
     def spendings(self, ledger: Ledger, phases: Sequence[Phase] | None = None) -> list[Spending]:
-        """Those of the earlier runs, and then this one's. Given `phases`, they stand for its steps."""
+        """What each earlier run has spent, and then this one. Given `phases`, they stand for this run's steps."""
         run = self.run_of(ledger)
-        own = run.spending if phases is None else run.beside_steps.after(phases)
-        return [*(earlier.spending for earlier in self.earlier), own]
+        spending = run.spending if phases is None else run.beside_steps.after(phases)
+        return [*(earlier.spending for earlier in self.earlier), spending]
 
     @property
     def mechanism(self) -> Mechanism:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class PoissonDPSGD:
-    """The sampler, the noise and the charge all read these three numbers, so they cannot disagree."""
+    """Plain DP-SGD. The sampler, the noise and the charge all read the same three numbers, so they cannot disagree."""
 
     dataset_size: int
     batch_size: int  # expected, over all processes

@@ -22,7 +22,7 @@ _SMALL, _LABEL_SHARE_IF_SMALL = 4, 0.2
 
 @dataclass(frozen=True)
 class Selection:
-    """The noise of the two releases. Without `label_noise`, no labels are selected."""
+    """The noise for releasing a dataset's size and label names. Without `label_noise`, no labels are selected."""
 
     size_epsilon: float
     label_noise: float = 0.0
@@ -56,7 +56,7 @@ class Selection:
         return math.ceil(1 / self.size_epsilon)
 
     def noised_size(self, size: int, keys: Keys) -> int:
-        """With discrete Laplace noise. Its ε is pure, so a plan may follow it."""
+        """Return `size` with discrete Laplace noise. Its ε is pure, so a plan may follow it."""
         from hushgrad._kernels import random_words
 
         uniform = ((random_words(keys.sampling, 0, 2) >> np.uint64(11)) + 1.0) * 2.0**-53  # in (0, 1]
@@ -64,7 +64,7 @@ class Selection:
         return max(size + int(up) - int(down), self.least_size)
 
     def labels(self, counts: Counter[str], keys: Keys) -> list[str]:
-        """Those whose noised count passes the threshold, in the order of their names. Each unit counts once."""
+        """Return the labels whose noised count passes the threshold, sorted by name. Each unit counts once."""
         return [
             label
             for stream, label in enumerate(sorted(counts))
@@ -73,7 +73,7 @@ class Selection:
 
 
 def label_counts(labels: Iterable[str], owners: Iterable[Hashable]) -> Counter[str]:
-    """Each owner counts for one label: their most frequent, or of several such the first by name."""
+    """Count the owners of each label. An owner counts once: for their most frequent label, or the first by name."""
     of_owner: dict[Hashable, Counter[str]] = {}
     for label, owner in zip(labels, owners, strict=True):
         of_owner.setdefault(owner, Counter())[label] += 1

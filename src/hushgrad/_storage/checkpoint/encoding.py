@@ -55,7 +55,7 @@ def encode(value: Any, key: str, tensors: dict[str, Tensor], depth: int = 0) -> 
 
 
 def decode(value: Any, tensor_for: Callable[[str], Tensor], depth: int = 0) -> Any:
-    """It raises ValueError, KeyError or TypeError on damage. An array shares its tensor's memory."""
+    """Undo `encode`. It raises ValueError, KeyError or TypeError on damage. An array shares its tensor's memory."""
     if depth > 2 * _DEEPEST:  # a dict takes two levels of lists
         raise ValueError(f"its state is nested more than {_DEEPEST} deep")
     if isinstance(value, list):

@@ -19,10 +19,10 @@ def new_name() -> str:
 
 
 def remove_unused(path: Path, used: str | None = None) -> None:
-    """Without `used`, the manifest is asked. If it cannot be read, any of them may be needed, and all stay."""
+    """Delete the folders of tensors but `used`, by default the manifest's. If that cannot be read, all stay."""
     with contextlib.suppress(OSError, CheckpointError):
-        folders = [own for own in path.iterdir() if re.fullmatch(FOLDER, own.name)]
-        if used is None and manifest.FILE in (own.name for own in path.iterdir()):
+        folders = [entry for entry in path.iterdir() if re.fullmatch(FOLDER, entry.name)]
+        if used is None and manifest.FILE in (entry.name for entry in path.iterdir()):
             used = manifest.read(path).folder
         for folder in folders:
             if folder.name != used:

@@ -25,7 +25,7 @@ from hushgrad._storage.checkpoint.runs import (
 FORMAT = 3
 FILE = "checkpoint.json"
 FOLDER = r"tensors-[0-9a-f]{16}"
-# Of the manifest, and of the tensors' index. Each is read whole. A million steps' bounds and losses take 55 MiB.
+# Of the manifest, and of the tensors' index. Each is read whole. A million steps' norms and losses take 55 MiB.
 _LARGEST_FILE = 1 << 27
 
 
@@ -40,7 +40,7 @@ class Manifest:
     plan: Plan
     clipping: dict[str, Any]  # the rule's name and settings
     ledger: Ledger
-    bound: float
+    bound: float  # the clipping norm
     state: Any  # of the model and the optimizer, with keys in place of tensors
     folder: str  # where the tensors are
     checksums: dict[str, int]  # the CRC-32 of each file there
@@ -79,7 +79,7 @@ def _restored(content: dict[str, Any]) -> Manifest:
 
 
 def _checked(manifest: Manifest) -> Manifest:
-    """The checksum finds accidents. This finds an edited account that would be misread, and raises as for damage."""
+    """Raise as for damage if the account was edited so that it would be misread. The checksum finds only accidents."""
     plan, ledger = manifest.plan, manifest.ledger
     if not re.fullmatch(FOLDER, manifest.folder):
         raise ValueError(f"{manifest.folder!r:.80} is not the name of a folder of tensors")
@@ -95,9 +95,9 @@ def _checked(manifest: Manifest) -> Manifest:
 
 
 def _require_agreement(plan: Plan, ledger: Ledger) -> None:
-    """The ledger must be one that the plan could have left."""
+    """Raise unless the plan could have left this ledger."""
     if ledger.steps > check_count("steps", plan.steps):
-        raise ValueError(f"its ledger has {ledger.steps} steps, and its plan only {plan.steps}")
+        raise ValueError(f"it holds {ledger.steps} steps, and its plan only {plan.steps}")
     sigma, rate = plan.noise_multiplier, plan.mechanism.sample_rate
     # With a target, a resumed run may have raised its noise since.
     may_be_less = bool(plan.is_correlated or plan.earlier) and plan.target_epsilon is not None
@@ -105,13 +105,13 @@ def _require_agreement(plan: Plan, ledger: Ledger) -> None:
         is_planned = phase.noise_multiplier == sigma or (may_be_less and phase.noise_multiplier < sigma)
         if not is_planned or phase.sample_rate != rate:
             raise ValueError(
-                f"its ledger has steps of noise {phase.noise_multiplier} and rate {phase.sample_rate}, and its "
+                f"it holds steps of noise {phase.noise_multiplier} and rate {phase.sample_rate}, and its "
                 f"plan has {sigma} and {rate}"
             )
 
 
 def write(path: Path, manifest: Manifest) -> None:
-    """The rename is the moment at which the new checkpoint takes the old one's place."""
+    """Write the manifest atomically. The rename is the moment at which the new checkpoint replaces the old one."""
     content = _stored(manifest)
     draft = path / manifest.folder / FILE
     with draft.open("w", encoding="utf-8") as file:
@@ -125,7 +125,7 @@ def write(path: Path, manifest: Manifest) -> None:
 
 
 def require_readable_size(file: Path, allowed: int = 0) -> None:
-    """The limit is raised to `allowed` bytes, if that is more."""
+    """Refuse a file that is too large to read whole. The limit is raised to `allowed` bytes, if that is more."""
     if size_of(file) > (limit := max(_LARGEST_FILE, allowed)):
         raise CheckpointError(
             f"{file} is larger than the {limit >> 20} MiB that a checkpoint allows it. If it is being saved, "
@@ -134,7 +134,7 @@ def require_readable_size(file: Path, allowed: int = 0) -> None:
 
 
 def size_of(file: Path) -> int:
-    """It refuses a pipe or a device, whose reading might never end."""
+    """Return a file's size, and refuse a pipe or a device, whose reading might never end."""
     if not stat.S_ISREG((found := file.stat()).st_mode):
         raise OSError(f"{file.name} is not a regular file")
     return found.st_size

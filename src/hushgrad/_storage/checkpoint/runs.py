@@ -42,7 +42,7 @@ def restored_runs(content: Any, source: str) -> list[EarlierRun]:
 
 
 def stored_run(run: EarlierRun) -> dict[str, Any]:
-    """A report has these keys itself."""
+    """Return a run as JSON. A report has the same keys at its top level."""
     beside = run.beside_steps
     return {
         "phases": _stored_phases(run.phases),
@@ -61,7 +61,7 @@ def stored_run(run: EarlierRun) -> dict[str, Any]:
 
 
 def restored_run(content: Mapping[str, Any]) -> EarlierRun:
-    """Older formats have only some of the keys."""
+    """Read a run from JSON. Older formats have only some of the keys."""
     phases = _restored_phases(content["phases"])
     steps, charged = check_count("steps", content["steps"], low=0), sum(phase.steps for phase in phases)
     cautions = tuple(name for name in LASTING_CAUTIONS if name in content["cautions"])
@@ -164,7 +164,7 @@ def restored_ledger(stored: Mapping[str, Any]) -> Ledger:
     ledger = Ledger(
         phases=[Phase(*phase) for phase in stored["phases"]],
         bounds=[
-            (check_count("a step", step, low=0), check_number("a bound", bound))
+            (check_count("a step", step, low=0), check_number("a clipping norm", bound))
             for step, bound in stored["bounds"]
         ],
         seeded=bool(stored["seeded"]),
@@ -206,7 +206,7 @@ def _amount(content: Mapping[str, Any], key: str) -> float:
 
 
 def checked_stamp(content: Mapping[str, Any]) -> tuple[str | None, str | None]:
-    """The date and the weights' hash. They go into Markdown, so they may hold nothing else."""
+    """Return the date and the weights' hash, checked. They go into Markdown, so they may hold nothing else."""
     date, digest = content.get("date"), content.get("weights_sha256")
     return (
         None if date is None else matching("date", date, r"[0-9]{4}-[0-9]{2}-[0-9]{2}"),

@@ -28,7 +28,7 @@ _OWN_FILE = re.compile(r"\.metadata|__[0-9]+_[0-9]+\.distcp")
 
 
 class _Writer(FileSystemWriter):
-    """torch's own writer stores this machine's path to the folder."""
+    """A writer that leaves out this machine's path to the folder, which torch's own would store."""
 
     def storage_meta(self) -> Any:
         return dataclasses.replace(super().storage_meta(), checkpoint_id=None)  # type: ignore[type-var]
@@ -45,7 +45,7 @@ class _IndexUnpickler(pickle.Unpickler):
 
 
 class _Reader(FileSystemReader):
-    """torch's own reader unpickles the index with no limit on what that may run."""
+    """A reader that is given its index, since torch's own unpickles it with no limit on what that may run."""
 
     def __init__(self, folder: Path, index: Metadata) -> None:
         super().__init__(folder)
@@ -60,12 +60,12 @@ def write(folder: Path, tensors: dict[str, Tensor], ranks: Ranks) -> dict[str, i
     _collectively(save, tensors, ranks, storage_writer=_Writer(folder))
     ranks.raise_if_peer_failed()
     names = sorted(file.name for file in folder.iterdir() if _OWN_FILE.fullmatch(file.name))
-    own = [
+    checksums = [
         _checksum(folder / name) if index % ranks.size == ranks.rank else 0
         for index, name in enumerate(names)
     ]
     ranks.require_same({"the files in the checkpoint's folder, which all must share": names})
-    return dict(zip(names, map(int, ranks.total(own)), strict=True))
+    return dict(zip(names, map(int, ranks.total(checksums)), strict=True))
 
 
 def open_index(folder: Path, checksums: Mapping[str, int], ranks: Ranks) -> Metadata:
@@ -90,7 +90,7 @@ def open_index(folder: Path, checksums: Mapping[str, int], ranks: Ranks) -> Meta
 
 
 def _check_index(index: Metadata, sizes: Mapping[str, int]) -> None:
-    """It decides which files are opened and how much memory is taken, so it must describe just these files."""
+    """Raise unless `index` describes just these files: it decides which are opened, and how much memory is taken."""
     ends = dict.fromkeys(sizes.keys() - {_INDEX}, 0)
     for place in index.storage_data.values():
         if place.relative_path not in ends:
@@ -99,14 +99,17 @@ def _check_index(index: Metadata, sizes: Mapping[str, int]) -> None:
     if odd := [name for name, end in ends.items() if end != sizes[name]]:
         raise ValueError(f"{min(odd)} has {sizes[min(odd)]} bytes, and its index gives it {ends[min(odd)]}")
     entries: Any = index.state_dict_metadata.values()
-    if any(math.prod(own.size) != sum(math.prod(chunk.sizes) for chunk in own.chunks) for own in entries):
+    if any(
+        math.prod(entry.size) != sum(math.prod(chunk.sizes) for chunk in entry.chunks) for entry in entries
+    ):
         raise ValueError("its index has a tensor whose parts do not add up")
-    if sum(abs(math.prod(own.size)) * own.properties.dtype.itemsize for own in entries) > sum(ends.values()):
+    needed = sum(abs(math.prod(entry.size)) * entry.properties.dtype.itemsize for entry in entries)
+    if needed > sum(ends.values()):
         raise ValueError("its index has tensors that are larger than its files")
 
 
 def read(folder: Path, index: Metadata, tensors: dict[str, Tensor], ranks: Ranks) -> None:
-    """Fill `tensors` in place, whatever layout they were written from."""
+    """Fill `tensors` in place, however they were sharded when they were written."""
     _collectively(load, tensors, ranks, storage_reader=_Reader(folder, index))
 
 

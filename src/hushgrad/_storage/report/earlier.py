@@ -40,7 +40,7 @@ def runs_in_folder(folder: str) -> list[EarlierRun]:
 
 
 def ledgers_beside(checkpoint: Path) -> Iterator[Ledger]:
-    """Those of the checkpoints in the same folder, and of that folder's own report."""
+    """Yield the ledgers of the checkpoints in the same folder, and of that folder's own report."""
     folder = checkpoint.absolute().parent
     for path in [folder / FILE, *folder.glob(f"*/{manifest.FILE}"), *folder.glob(f"*/{FILE}")]:
         with suppress(HushgradError):  # a save that was cut short

@@ -20,13 +20,14 @@ _WEIGHTS = ("*model*.safetensors", "*model*.bin")  # as transformers and PEFT wr
 
 @contextmanager
 def beside_model(folder: Path, report: Report) -> Iterator[None]:
-    """The block saves a Hugging Face model. The report comes first, so that no kill leaves weights without one.
+    """Write `report` around a block that saves a Hugging Face model: first, so no kill leaves weights without one.
 
     It is then written again, with the hash of each file of weights. Weights that an earlier save has left in the
     folder count too.
     """
     folder.mkdir(parents=True, exist_ok=True)
-    before, runs_before = _stamps(folder), list[EarlierRun]()
+    before = _stamps(folder)
+    runs_before = list[EarlierRun]()
     with suppress(HushgradError):  # a report that was cut short
         runs_before = runs_in_folder(str(folder)) if before else []
     _write(folder, report._counting(runs_before))
@@ -41,7 +42,7 @@ def beside_model(folder: Path, report: Report) -> Iterator[None]:
 
 
 def runs_behind(config: Any) -> list[EarlierRun]:
-    """Those that a Hugging Face model holds, by its configuration or else by the folder that it was loaded from."""
+    """The runs that a Hugging Face model holds, by its configuration or else by the folder that it was loaded from."""
     if (stored := getattr(config, _CONFIG_KEY, None)) is not None:
         return restored_runs(stored, f"The {_CONFIG_KEY} in the model's config")
     folder = getattr(config, "name_or_path", None)
@@ -49,7 +50,7 @@ def runs_behind(config: Any) -> list[EarlierRun]:
 
 
 def add_runs(config: Any, runs: list[EarlierRun]) -> None:
-    """The model's weights now hold these too, as when an adapter has been merged into them."""
+    """Note in `config` that the model's weights hold `runs` too, as when an adapter has been merged into them."""
     setattr(config, _CONFIG_KEY, stored_runs(distinct([*runs_behind(config), *runs])))
 
 

@@ -27,7 +27,7 @@ _LARGEST_FILE = 1 << 27
 
 
 def saved_report(path: Path) -> Report | None:
-    """None if there is neither a report nor a checkpoint. Of the two, the report also has the user's words."""
+    """Read the report or checkpoint at `path`, or return None. Of the two, the report also has the user's words."""
     folder = path.parent if path.name == manifest.FILE else path
     if os.path.isfile(folder):
         return _read(folder)
@@ -67,7 +67,7 @@ def _read(file: Path) -> Report:
 
 
 def _upgraded(content: dict[str, Any]) -> dict[str, Any]:
-    """Formats 1 and 2 lack these keys, or some of them."""
+    """Add the keys that formats 1 and 2 lack."""
     nothing = dict.fromkeys(("correlated_noise", "private_loss", "selection", "backend", "independence"))
     empty: dict[str, Any] = {"description": {}, "lineage": {}, "abandoned": {}, "files_sha256": {}}
     empty |= {"losses": [], "earlier": [], "on_other_data": [], "restarts": []}
@@ -99,7 +99,8 @@ def _restored(content: dict[str, Any]) -> Report:
     files = {
         name: matching("a hash", digest, "[0-9a-f]{64}") for name, digest in content["files_sha256"].items()
     }
-    description, by_renyi = checked_description(content["description"]), content["accountant"] == "RDP"
+    description = checked_description(content["description"])
+    by_renyi = content["accountant"] == "RDP"
     return Report(
         plan,
         ledger,
@@ -114,15 +115,16 @@ def _restored(content: dict[str, Any]) -> Report:
 
 
 def _word(text: object) -> str:
-    """It goes into Markdown as it is."""
+    """Check a name or a version, which goes into Markdown as it is."""
     return matching("a version", text, r"[0-9A-Za-z.+!-]{1,64}")
 
 
 def _checked(report: Report, content: dict[str, Any]) -> Report:
-    """A report's ε serves as the checksum of its phases, with room for another version of the accountant."""
+    """Check a report's phases against its ε, which serves as their checksum, with room for another accountant."""
     if content["neighbouring_relation"] not in ("add_or_remove", "zero_out"):
         raise ValueError("its ε is for another kind of neighbouring datasets")
-    found, stated = [report.epsilon], float(content["epsilon"])
+    found = [report.epsilon]
+    stated = float(content["epsilon"])
     if content["format"] < 3 or content["accountant"] == "RDP":  # several runs were then composed as one
         phases = [phase for run in report._runs() for phase in run.phases]
         found += [accountant(phases, report.delta).epsilon for accountant in (bound, renyi_bound)]

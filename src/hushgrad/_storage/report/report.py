@@ -103,7 +103,7 @@ class Report:
 
     @property
     def epsilon(self) -> float:
-        """For this run and the earlier ones together."""
+        """The ε of this run and the earlier ones together."""
         return self._bound(self._plan.spendings(self._ledger)).epsilon
 
     @property
@@ -142,7 +142,7 @@ class Report:
         return f"Report(epsilon={round_up(self.epsilon)}, delta={self.delta:.12g}, steps={self.steps})"
 
     def plot(self, path: str | os.PathLike[str]) -> None:
-        """Draw ε, the clipping bound and any noised loss over the steps in a .png, .svg or .pdf.
+        """Draw ε, the clipping norm and any noised loss over the steps in a .png, .svg or .pdf.
 
         An infinite ε is left out.
         """
@@ -156,7 +156,7 @@ class Report:
             curves[f"ε at δ = {self.delta:g}"] = points, [self._bound(runs).epsilon for runs in spent]
             planned = f" of {plan.steps:,}" if plan.steps else ""
             title = f"ε = {round_up(self.epsilon)} after {self.steps:,}{planned} steps"
-        # Each bound is drawn level, from the step at which it came into force to the next change.
+        # Each clipping norm is drawn level, from the step at which it came into force to the next change.
         edges = [taken for taken, _ in ledger.bounds] + [self.steps]
         levels = [value for _, value in ledger.bounds for _ in range(2)]
         curves["clipping bound"] = sorted(edges[:-1] + edges[1:]), levels
@@ -189,7 +189,7 @@ class Report:
         return replace(self._plan.run_of(self._ledger), date=self._date, weights_sha256=self._weights_sha256)
 
     def _facts(self, is_size_public: bool) -> set[str]:
-        """Those on which the statements depend."""
+        """The facts about the run that decide which statements the report makes."""
         plan, ledger, task = self._plan, self._ledger, (self._description or {}).get("task", "")
         facts = {
             plan.unit: True,
@@ -210,12 +210,16 @@ class Report:
         return {name for name, holds in facts.items() if holds}
 
     def _content(self) -> dict[str, Any]:
-        plan, ledger, runs, stored = self._plan, self._ledger, self._runs(), stored_plan(self._plan)
+        plan, ledger = self._plan, self._ledger
+        runs = self._runs()
+        stored = stored_plan(plan)
         spent = plan.spendings(ledger)
         epsilon, accountant = self._bound(spent)
         raised = {name for run in runs for name in run.cautions}
-        raised |= {"no_noise"} if math.isinf(epsilon) else set()
-        raised |= {"large_delta"} if plan.delta >= 1 / plan.dataset_size else set()
+        if math.isinf(epsilon):
+            raised.add("no_noise")
+        if plan.delta >= 1 / plan.dataset_size:
+            raised.add("large_delta")
         is_size_public = not all(run.beside_steps.epsilon for run in runs)
         facts = self._facts(is_size_public)
 
@@ -272,7 +276,7 @@ def with_weights(report: Report, weights_sha256: str | None) -> Report:
 
 
 def checked_description(given: object) -> dict[str, str]:
-    """The keywords of `Report.describe`, less those that say nothing."""
+    """Check the keywords of `Report.describe`, and return those that say something."""
     if not isinstance(given, Mapping) or not given.keys() <= set(_DESCRIBED):
         raise SettingError(f"description is {given!r:.200}. Give a dict with any of {', '.join(_DESCRIBED)}.")
     for name, words in given.items():
@@ -288,12 +292,12 @@ def checked_description(given: object) -> dict[str, str]:
 
 
 def today() -> str:
-    """In UTC, and without the time, since a run's duration is not private."""
+    """Today's date in UTC. It leaves out the time, since a run's duration is not private."""
     return datetime.datetime.now(datetime.UTC).date().isoformat()
 
 
 def _versions(*packages: str) -> dict[str, str]:
-    """Read from the installed metadata, so that nothing is imported."""
+    """The versions of hushgrad and `packages`, from the installed metadata, so that nothing is imported."""
     versions = {"hushgrad": __version__}
     for package in packages:
         try:

@@ -77,7 +77,8 @@ def _rows(report: Mapping[str, Any], unit: str) -> dict[str, str]:
     settings = ", ".join(f"{name}={value!r}" for name, value in clipping.items() if name != "rule")
     target = "" if report["target_epsilon"] is None else f", of a budget of {report['target_epsilon']:.12g}"
     planned = "" if report["planned_steps"] is None else f" of {report['planned_steps']:,} planned"
-    rate, bounds = _span(phase["sample_rate"] for phase in phases), [own["bound"] for own in report["bounds"]]
+    rate = _span(phase["sample_rate"] for phase in phases)
+    norms = [change["bound"] for change in report["bounds"]]
     sampler, noise, loss = f"Poisson, at a rate of {rate}", "independent at each step", "not released"
     if correlated := report["correlated_noise"]:
         sampler = (
@@ -116,7 +117,7 @@ def _rows(report: Mapping[str, Any], unit: str) -> dict[str, str]:
         "Noise": noise,
         "Steps": f"{report['steps']:,}{planned}",
         "Clipping rule": _as_cell(f"{clipping['rule']}({settings})"),
-        "Clipping bound": _span(bounds) if bounds else UNRECORDED if report["steps"] else "none used yet",
+        "Clipping bound": _span(norms) if norms else UNRECORDED if report["steps"] else "none used yet",
         "Training loss": loss,
         "Earlier runs counted": f"{len(report['earlier']) or 'none'}",
         "Accountant": _ACCOUNTANTS[report["accountant"]],
@@ -158,7 +159,7 @@ def _bullets(lines: Iterable[str]) -> str:
 
 
 def _as_code(text: str) -> str:
-    """On one line, in a code span that nothing in the text can close, so that no markup in it takes effect."""
+    """Put `text` on one line, in a code span that it cannot close, so that no markup in it takes effect."""
     text = _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], " ".join(text.split()))
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     return f"{fence} {text} {fence}" if len(fence) > 1 or text.endswith("\\") else f"`{text}`"

@@ -15,9 +15,9 @@ _FEWEST_GUESSES = 16
 
 
 class Slots(nn.Module):
-    """The gradient of slot i is (+1, −1)/√2 on element i of two parameters, and zero elsewhere.
+    """The audit's model. Slot i's gradient is (+1, −1)/√2 on element i of two parameters, and zero elsewhere.
 
-    One parameter is a matrix and one a table, so a norm must join two kinds of record. The signs differ,
+    One parameter is a matrix and one a table, so a norm must join two kinds of gradient factors. The signs differ,
     so noise that the two share cancels.
     """
 
@@ -40,7 +40,7 @@ class Slots(nn.Module):
 
 
 class Observer:
-    """Sees each step's noised sum along each canary, in units of the bound, and never who is a member."""
+    """Sees each step's noised sum along each canary, in units of C, and never who is a member."""
 
     def __init__(self, count: int, noise_multiplier: float, sample_rate: float) -> None:
         self._variance, self._rate = noise_multiplier**2, sample_rate
@@ -65,7 +65,8 @@ class Observer:
 def tally(scores: Floats, members: NDArray[np.bool_]) -> list[Guesses]:
     """How well the most certain guesses did: all of them, a third, a ninth, and so on."""
     right = np.cumsum(((scores > 0) == members)[np.argsort(-np.abs(scores), kind="stable")])
-    made, found = len(members), []
+    made = len(members)
+    found = []
     while made >= _FEWEST_GUESSES:
         found.append(Guesses(len(members), made, int(right[made - 1])))
         made //= 3

@@ -24,11 +24,12 @@ def log_ratios(sums: Floats, scale: float, groups: int, decay: float, rate: floa
 
     steps, evidence = len(sums), weighed(sums)
     alone = np.cumsum(decay ** (2.0 * np.arange(steps)))[::-1] / scale**2  # the diagonal of that inverse
-    skipped, by_group = math.log1p(-rate) if rate < 1 else -math.inf, []
+    skipped = math.log1p(-rate) if rate < 1 else -math.inf
+    by_group = []
     for group in range(groups):
-        own = np.arange(steps) % groups == group
-        expected = (alone + rate * (weighed(own.astype(np.float64)) - alone))[own, None] / 2
-        by_group.append(np.logaddexp(skipped, math.log(rate) + evidence[own] - expected).sum(0))
+        in_group = np.arange(steps) % groups == group
+        expected = (alone + rate * (weighed(in_group.astype(np.float64)) - alone))[in_group, None] / 2
+        by_group.append(np.logaddexp(skipped, math.log(rate) + evidence[in_group] - expected).sum(0))
     return np.asarray(logsumexp(by_group, axis=0))
 
 

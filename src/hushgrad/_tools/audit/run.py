@@ -25,8 +25,8 @@ from hushgrad._tools.audit.canaries import Floats, Observer, Slots, tally
 from hushgrad._torch.shards import local, whole
 from hushgrad._training import PrivateTrainer
 
-_UNIT_BOUND = FixedClipping(1.0)
-# A canary's gradient over the bound: unclipped, it stands out of any noise.
+_DEFAULT_CLIPPING = FixedClipping(1.0)
+# A canary's gradient over the clipping norm: unclipped, it stands out of any noise.
 _OVERSIZE = 100.0
 # With this as both its rate and its eps, and no momentum, Adam is SGD at a rate of 1.
 _HUGE = 2.0**60
@@ -71,7 +71,7 @@ def audit(
     noise_multiplier: float | None = None,
     sample_rate: float = 0.25,
     steps: int = 20,
-    clipping: Clipping = _UNIT_BOUND,
+    clipping: Clipping = _DEFAULT_CLIPPING,
     micro_batch_size: int | None = None,
     method: Method = "auto",
     fused: bool = True,
@@ -137,11 +137,14 @@ def audit(
     sigma, used = trainer.noise_multiplier, trainer.mechanism or CorrelatedNoise()
     groups, decay = used.groups or 1, used.decay or 0.0
     claim = accounting.Phase(sigma, groups * batch_size / canaries, -(-steps // groups))
-    observer, kept = Observer(canaries, sigma, batch_size / canaries), []
+    observer = Observer(canaries, sigma, batch_size / canaries)
+    kept = []
     for sums in _sums(trainer, strategy, canaries, batch_size):
         observer.see(sums)
-        kept += [sums] if trainer.mechanism else []
-    scores, kept_groups = observer.scores(), True
+        if trainer.mechanism:
+            kept.append(sums)
+    scores = observer.scores()
+    kept_groups = True
     if trainer.mechanism:
         scale = sigma * math.sqrt(variance_factor(groups, decay))
         ratios = correlated.log_ratios(np.array(kept), scale, groups, decay, claim.sample_rate)
@@ -149,7 +152,7 @@ def audit(
         # Noise would hide which steps a canary took, and with it a sampler that breaks the argument's premise.
         noiseless = build(steps=min(steps, 3 * groups), noise_multiplier=0.0, mechanism=used)
         kept_groups = correlated.keeps_groups(_sums(noiseless, strategy, canaries, batch_size), groups)
-    tries = [guesses for own in scores for guesses in tally(own, members)]
+    tries = [guesses for score in scores for guesses in tally(score, members)]
     result = _judge(tries, claim, trainer.epsilon(), delta, confidence)
     return replace(result, passed=result.passed and kept_groups, kept_groups=kept_groups)
 
@@ -157,7 +160,7 @@ def audit(
 def _sums(
     trainer: PrivateTrainer, strategy: ParallelStrategy, canaries: int, batch_size: int
 ) -> Iterator[Floats]:
-    """Each step's noised sum along each canary, in units of the bound, as the weights show it."""
+    """Each step's noised sum along each canary, in units of the clipping norm, as the weights show it."""
     _take_weights(strategy)
     for step in trainer:
         sums = Slots.project(*_take_weights(strategy))[:canaries] * (-batch_size / step.max_norm)
@@ -165,13 +168,13 @@ def _sums(
         if step.diagnostics.dropped or not np.isfinite(sums).all():
             raise HushgradError(
                 "The canaries' gradients overflowed, so the audit would prove nothing. Use a wider dtype, or "
-                "a smaller clipping bound."
+                "a smaller clipping norm."
             )
         yield sums
 
 
 def _coins(secret: bytes, count: int) -> NDArray[np.bool_]:
-    """Fair, and independent of the keys that the trainer derives from the same seed."""
+    """Toss `count` fair coins, independent of the keys that the trainer derives from the same seed."""
     return np.frombuffer(hashlib.shake_256(b"canaries" + secret).digest(count), np.uint8) < 128
 
 

@@ -30,7 +30,7 @@ from hushgrad._tools.verify.result import ParameterCheck, Verification
 from hushgrad._torch.shards import whole
 from hushgrad._training import Step, deferred_signals
 
-# A gradient that is zero but for rounding is held against this share of the bound.
+# A gradient that is zero but for rounding is held against this share of the clipping norm.
 _FLOOR = 0.01
 # Each dtype, with a tolerance that only a narrower one gets more than.
 _WIDER = (torch.float32, 1e-2), (torch.float64, 1e-6)
@@ -49,7 +49,7 @@ def verify(
     """Clip and sum `examples` by the private step, and compare with plain autograd on one at a time.
 
     It also draws the step's noise, and measures its size.
-    Give three or more unlike dataset items; about eight is enough. The bound is put at their median norm, so
+    Give three or more unlike dataset items; about eight is enough. C is put at their median norm, so
     that some are clipped and some not. Dropout is off, and no weight, gradient or random stream changes.
     A deep network can round a batch and a single example too differently to compare them, so what differs is
     compared again in a wider dtype.
@@ -91,14 +91,17 @@ def _compared(run: "_Run", wide: torch.dtype | None) -> Verification:
         norms = {index: _length(gradients.values()) for index, gradients in run.alone(examples)}
         usable = {index: norm for index, norm in norms.items() if 0 < norm < math.inf}
         clipping_norm = run.step.clipping_norm = float(np.median([*usable.values()])) if usable else 1.0
-        found, cause, kept = run.clipped_sum(examples), engine.cause, dict(run.kept)
+        found = run.clipped_sum(examples)
+        cause = engine.cause
+        kept = dict(run.kept)
         # The reference shares no clipping, norm or sum with the step.
         expected = {name: torch.zeros_like(total) for name, total in found.items()}
         for index, gradients in run.alone(examples):
-            for name, gradient in gradients.items() if index in usable else ():
-                expected[name].add_(
-                    gradient.view_as(expected[name]), alpha=min(1.0, clipping_norm / usable[index])
-                )
+            if index in usable:
+                for name, gradient in gradients.items():
+                    expected[name].add_(
+                        gradient.view_as(expected[name]), alpha=min(1.0, clipping_norm / usable[index])
+                    )
         without = run.clipped_sum(_without(examples, max(usable, key=usable.__getitem__, default=0)))
         shift = _length(found[name] - without.pop(name) for name in found) / clipping_norm
 
@@ -133,12 +136,14 @@ class _Run(Update):
             from hushgrad._embeddings.tables import TableUpdate
 
             update = TableUpdate(self, strategy)
-        self.loader, self.size = loader, len(loader.reader.dataset)
+        self.loader = loader
+        self.size = len(loader.reader.dataset)
         self._loop, self.engine = Engine(runner, "loop"), Engine(runner, method)
         self.step = Step(
             strategy, self.engine, update, PoissonDPSGD(self.size, self.size, 1.0), FixedClipping(1.0), None
         )
-        self.kept: dict[str, tuple[str, int]] = {}  # each parameter's method, and the bytes of its records
+        # Each parameter's method, and the bytes of its gradient factors.
+        self.kept: dict[str, tuple[str, int]] = {}
 
     def apply(self, pending: PendingNoise, optimizer: Optimizer | None = None) -> None:
         self.noises = {(total.device, total.dtype): noise for total, noise in pending.values()}
@@ -147,15 +152,15 @@ class _Run(Update):
         }
 
     def clipped_sum(self, examples: MicroBatches) -> dict[str, Tensor]:
-        """Every rank runs the examples, and those of the first count."""
+        """Return the step's clipped sum. Every rank runs the examples, and those of the first count."""
         step, total = self.step, self.step.begin()
         counts = step.strategy.ranks.rank == 0
         clipper = total.clipper if counts else total.clipper._replace(clip_factors_for=torch.zeros_like)
-        for part in self.engine.gradients([examples], self.loader.survey, clipper):
-            self.kept |= part.gradients.summary()
+        for micro_batch in self.engine.gradients([examples], self.loader.survey, clipper):
+            self.kept |= micro_batch.gradients.summary()
             with torch.no_grad():
-                part = part._replace(real=counts and part.real)
-                total.add(total.clip(part), part)
+                micro_batch = micro_batch._replace(real=counts and micro_batch.real)
+                total.add(total.clip(micro_batch), micro_batch)
         self.engine.begin_step()  # which forgets the passes' writes
         with torch.no_grad():
             step.release(total)
@@ -166,8 +171,8 @@ class _Run(Update):
     def alone(self, examples: MicroBatches) -> Iterator[tuple[int, Mapping[str, Tensor]]]:
         """Each example's index, and its flat gradients from plain autograd; NaN if its loss is not finite."""
         self._loop.begin_step()
-        for part in self._loop.gradients([examples], self.loader.survey):
-            yield part.indices[0], _flat(part.gradients)
+        for micro_batch in self._loop.gradients([examples], self.loader.survey):
+            yield micro_batch.indices[0], _flat(micro_batch.gradients)
 
 
 def _without(examples: MicroBatches, index: int) -> MicroBatches:
@@ -177,7 +182,7 @@ def _without(examples: MicroBatches, index: int) -> MicroBatches:
 
 def _flat(gradients: ExampleGradients) -> dict[str, Tensor]:
     spoilt = 0 * float(gradients.losses)
-    return {name: own.dense().values[0] + spoilt for name, [own] in gradients.records.items()}
+    return {name: factors.dense().values[0] + spoilt for name, [factors] in gradients.records.items()}
 
 
 def _length(parts: Iterable[Tensor]) -> float:

@@ -9,7 +9,7 @@ from hushgrad._tools.verify.noise import NOISE_TOLERANCE
 
 @dataclass(frozen=True)
 class ParameterCheck:
-    """One trainable parameter.
+    """How one trainable parameter fared in `verify`.
 
     Attributes:
         method: "ghost", "rows", "ghost + rows" or "dense" on the fast path; else "loop"; or "unused".
@@ -25,11 +25,11 @@ class ParameterCheck:
 
 @dataclass(frozen=True, repr=False)
 class Verification:
-    """It prints as a table. It is true if it is `exact`, so a test can say `assert result and result.fast`.
+    """The outcome of `verify`. It prints as a table, and is true if `exact`: `assert result and result.fast`.
 
     Attributes:
         parameters: a `ParameterCheck` for the name of each trainable parameter.
-        shift: how far removing the largest example moved the sum, in bounds. It must not exceed 1.
+        shift: how far removing the largest example moved the sum, in clipping norms. It must not exceed 1.
         tolerance: the rounding that is allowed for in the errors and the shift, by the model's arithmetic.
         fallback_reason: why examples run one at a time; None on the fast path.
         remedy: how to get onto the fast path.
@@ -88,7 +88,7 @@ class Verification:
             f"{name:<{width}}  {check.method:<12}  {check.error:7.0e}  {check.kept_bytes / 1024:8,.1f} KiB"
             for name, check in self.parameters.items()
         ]
-        lines.append(f"\nRemoving one example moves the sum by {self.shift:.6f} bounds.")
+        lines.append(f"\nRemoving one example moves the sum by {self.shift:.6f} clipping norms.")
         lines.append(f"The noise has {self.noise:.3f} times the size that is accounted for.")
         lines.append(f"{'Exact' if self.exact else 'NOT EXACT'}, to a tolerance of {self.tolerance:g}.")
         if not self.as_written:
