@@ -8,7 +8,7 @@ from opacus_front.programs import Custom, private
 from torch.utils.data import DataLoader
 
 from hushgrad._data import MicroBatchLoader, Reader
-from hushgrad._distributed import Layout
+from hushgrad._distributed import ParallelStrategy
 
 LABELS = {
     "class": lambda rng, ids: rng.randrange(2),
@@ -61,7 +61,7 @@ def test_the_padding_is_the_collators_own(kind, labels, options, side):
         {key: value for key, value in item.items() if key != "note"}
         for item in tiny.rows(LABELS[labels], 12, 0)
     ]
-    loader = MicroBatchLoader(Reader(items, collator), Layout(torch.nn.Linear(1, 1)), 8, None, 0)
+    loader = MicroBatchLoader(Reader(items, collator), ParallelStrategy(torch.nn.Linear(1, 1)), 8, None, 0)
     buckets = loader.all_items().buckets
     assert len(buckets) == 1
     for row, index in enumerate((bucket := buckets[0]).padded.indices):
