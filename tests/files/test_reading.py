@@ -107,7 +107,7 @@ def test_what_the_csv_module_writes_comes_back(read, delimiter):
         ("a.csv", 'text,label\n"two\nlines",1\n\na,b,c\n', "line 5 has 3 cells"),
         ("a.csv", CSV + '"Jaws" bites,1\n', "line 5 has a stray quote"),
         ("a.csv", CSV + "a" * 10**6 + ",1", "line 5 has more than 1,000,000 characters"),
-        ("a.json", json.dumps([{"text": "a" * 10**6, "label": 1}]), "record 1 has more than 1,000,000"),
+        ("a.json", json.dumps([{"text": "a" * 10**6, "label": 1}]), "entry 1 has more than 1,000,000"),
         ("a.jsonl", JSONL + '{"a": ' + "[" * 10**5, "line 4 is nested more than 32"),
         ("a.jsonl", JSONL + '{"a": ' + "[" * 40 + "]" * 40 + "}", "line 4 is nested more than 32"),
         ("a.jsonl", JSONL + '{"text": "a"}', "line 4 has no label"),

@@ -218,7 +218,8 @@ def test_a_dry_run_writes_nothing_and_its_micro_batch_owes_nothing_to_the_data(
     short, long = (fields(plan(f"--data {name}", 2**21)[1]) for name in ("text.jsonl", "long.txt"))
     sizes = [int(own["machine"].split()[-1]) for own in (short, long, fields(plan("", 2**20)[1]))]
     assert 1 <= sizes[2] < sizes[1] == sizes[0] < 64
-    assert short["cut"].startswith("0 of 200") and long["cut"].startswith("200 of 200 rows, to 32 tokens")
+    assert short["length"].startswith("0 of 200")
+    assert long["length"].startswith("200 of 200 rows were truncated to 32 tokens")
     deep = chats.llama().config
     deep.num_hidden_layers = 6
     transformers.LlamaForCausalLM(deep).save_pretrained("llama")

@@ -230,7 +230,7 @@ def test_sigterm_saves_and_stops(tmp_path):
     [
         ({}, {"max_steps": 9}, "steps 5 against 9"),
         ({}, {"gradient_accumulation_steps": 1}, "batch_size 4 against 2"),
-        ({"save_only_model": True}, {}, "no record of the privacy spent"),
+        ({"save_only_model": True}, {}, "how much privacy was spent"),
     ],
 )
 def test_a_checkpoint_that_does_not_fit_changes_nothing(saved, resumed, cause, tmp_path):

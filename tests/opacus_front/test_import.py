@@ -1,4 +1,4 @@
-"""Importing the front changes nothing in torch."""
+"""Importing hushgrad.opacus changes nothing in torch."""
 
 import subprocess
 import sys

@@ -1,4 +1,4 @@
-"""Lightning's Trainer on the front: the same weights as a plain loop, and a ledger that its checkpoints keep."""
+"""Lightning's Trainer on hushgrad.opacus: the same weights as a plain loop, and a ledger that its checkpoints keep."""
 
 import os
 import pickle
@@ -171,7 +171,7 @@ def test_parts_that_are_made_before_the_fit(how):
     assert len(parts) < 12
     trainer = pl.Trainer(accelerator="cpu", max_epochs=2, **QUIET)
     if how == "part":
-        with pytest.raises(HushgradError, match=r"count each part as a step.*DPLightningDataModule"):
+        with pytest.raises(HushgradError, match=r"count each micro-batch as a step.*DPLightningDataModule"):
             trainer.fit(model, parts)
         assert torch.equal(weights(model), before) and model.engine.accountant.history == []
     else:

@@ -1,4 +1,4 @@
-"""What the front refuses, by name, before any weight or the ledger changes."""
+"""What hushgrad.opacus refuses, by name, before any weight or the ledger changes."""
 
 import pytest
 import torch
@@ -27,7 +27,7 @@ from hushgrad.opacus.validators import ModuleValidator
         ({"min_clipbound": 0.1}, "min_clipbound has no effect"),
         ({"max_grad_norm": 0}, "max_grad_norm is 0"),
         ({"max_grad_norm": [1.0] * 4}, "max_grad_norm is"),
-        ({"clipping": "per_layer", "max_grad_norm": [1.0]}, "list of 4 bounds"),
+        ({"clipping": "per_layer", "max_grad_norm": [1.0]}, "list of 4 norms"),
         ({"noise_multiplier": float("nan")}, "noise_multiplier is nan"),
         ({"clipping": "adaptive", "noise_multiplier": 1, "unclipped_num_std": 0.5}, "unclipped_num_std"),
         ({"clipping": "adaptive", "max_clipbound": 0.5}, "max_clipbound"),

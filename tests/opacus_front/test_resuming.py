@@ -124,7 +124,7 @@ def test_a_distributed_checkpoint_before_make_private_gives_the_ledger_or_a_warn
         optimizer.param_groups[0]["privacy_ledger"] = ""
     dcp.load(state := get_optimizer_state_dict(model, optimizer, options=options), checkpoint_id=tmp_path)
     set_optimizer_state_dict(model, optimizer, state, options=options)
-    with nullcontext() if asks else pytest.warns(UserWarning, match=r'no ledger.*\["privacy_ledger"\] = ""'):
+    with nullcontext() if asks else pytest.warns(UserWarning, match=r'have spent.*\["privacy_ledger"\] = ""'):
         private(model, items, optimizer=optimizer, engine=engine)
     assert engine.accountant.history == ([(1.0, 1.0, 2)] if asks else [])
     assert [own["step"] for own in optimizer.state.values()] == [2] * 4

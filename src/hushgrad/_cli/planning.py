@@ -24,7 +24,7 @@ def add_commands(commands: Any) -> None:
             "epsilon",
             "the epsilon that a run spends",
             "--noise-multiplier",
-            "the noise over the clipping bound",
+            "the noise's standard deviation over the clipping norm",
         ),
         ("calibrate", "the noise multiplier that meets a target", "--epsilon", "the most the run may spend"),
     ):

@@ -32,7 +32,9 @@ def add_commands(commands: Any) -> None:
         help="the output of finetune, a checkpoint, or a report's JSON",
     )
     add("--json", action="store_true", help="print one JSON object, and not Markdown")
-    add("--plot", type=Path, metavar="FILE", help="draw epsilon and the bound in a .png, .svg or .pdf")
+    add(
+        "--plot", type=Path, metavar="FILE", help="draw epsilon and the clipping norm in a .png, .svg or .pdf"
+    )
     for name, meaning in _DESCRIBED.items():
         add(f"--{name}", metavar="TEXT", help=f"name {meaning} in the report")
 

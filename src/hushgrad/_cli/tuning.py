@@ -71,7 +71,7 @@ def _add_finetune(commands: Any) -> None:
     add("--epochs", type=positive, metavar="X")
     add("--batch-size", type=count, metavar="B", help="expected, over all processes")
     add("--learning-rate", type=positive, metavar="X", help="at its peak")
-    add("--max-norm", type=positive, metavar="C", help="a fixed clipping bound; by default it adapts")
+    add("--max-norm", type=positive, metavar="C", help="a fixed clipping norm; by default it adapts")
 
     add = command.add_argument_group("machine", "These may change when a run resumes.").add_argument
     add("--micro-batch-size", type=count, metavar="M", help="by default what fits in memory")

@@ -1,4 +1,4 @@
-"""`transformers.Trainer` with differential privacy: a front on `PrivateTrainer`'s step."""
+"""`transformers.Trainer` with differential privacy, built on `PrivateTrainer`'s step."""
 
 from hushgrad._core.extras import require_version as _require
 

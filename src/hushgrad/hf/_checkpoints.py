@@ -1,4 +1,4 @@
-"""The private run's part of a `checkpoint-N` folder."""
+"""Finds and checks the `checkpoint-N` folder that a private run resumes from."""
 
 import pickle
 import re
@@ -36,7 +36,7 @@ def find(wanted: str | Path | bool, output_dir: str) -> Path:
 def _whole(path: Path) -> Path:
     if not (path / manifest.FILE).is_file():
         raise CheckpointError(
-            f"{path} holds no record of the privacy spent ({manifest.FILE}). Give a checkpoint that "
+            f"{path} has no {manifest.FILE}, which says how much privacy was spent. Give a checkpoint that "
             "hushgrad.hf wrote to its end, without save_only_model."
         )
     manifest.read(path)

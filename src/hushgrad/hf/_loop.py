@@ -17,7 +17,7 @@ from hushgrad._training import PrivateTrainer
 def run(
     trainer: Any, private: PrivateTrainer, resumed: Path | None, ignore_keys: list[str] | None
 ) -> TrainOutput:
-    """Take the rest of the plan. An epoch is as many steps as read the dataset once, in expectation."""
+    """Take the remaining steps. An epoch is as many steps as read the dataset once, in expectation."""
     args = trainer.args
     size, batch_size = trainer._public_size(), trainer.get_total_train_batch_size(args)
     epochs = (private.total_steps - 1) * batch_size // size + 1
@@ -55,7 +55,7 @@ def run(
 
 
 def _step(trainer: Any, private: PrivateTrainer) -> float:
-    """Returns the learning rate that the step used."""
+    """Take one step, and return the learning rate that it used."""
     trainer.model.train()
     if callable(getattr(trainer.optimizer, "train", None)):  # a schedule-free optimizer
         trainer.optimizer.train()

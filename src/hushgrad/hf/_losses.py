@@ -88,13 +88,13 @@ class _FromLogits:
         # Only a decoder's inputs are ever made from the labels. Otherwise the built-in loss is wasted time.
         needed = getattr(model.config, "is_encoder_decoder", False) and "decoder_input_ids" not in inputs
         labels = inputs["labels"] if needed else inputs.pop("labels")
-        own = self.formula(model(**inputs)["logits"], labels, self.smoothing)
-        if own is None:
+        per_example = self.formula(model(**inputs)["logits"], labels, self.smoothing)
+        if per_example is None:
             raise HushgradError(
                 f"A batch has labels of shape {list(labels.shape)} and dtype {labels.dtype}, unlike the first "
                 "example's. Give every example the same kind of label."
             )
-        return own
+        return per_example
 
 
 def default_loss(trainer: Any, collate: Collate) -> Callable[[Any, Any], Tensor]:
@@ -105,7 +105,7 @@ def default_loss(trainer: Any, collate: Collate) -> Callable[[Any, Any], Tensor]
 
 
 def _built_in(trainer: Any, model: Any, batch: Mapping[str, Any]) -> Tensor:
-    """On a batch of one, the mean is that example's own loss. Only a person has several rows."""
+    """Each row's built-in loss, computed on a batch of one. Only a person has several rows."""
     rows = len(next(value for value in batch.values() if isinstance(value, Tensor)))
 
     def row(index: int) -> dict[str, Any]:
@@ -121,7 +121,7 @@ def _built_in(trainer: Any, model: Any, batch: Mapping[str, Any]) -> Tensor:
 
 
 def _matching_formula(trainer: Any, collate: Collate) -> Formula | None:
-    """The one with the built-in loss's value and gradient, on the first example that can tell."""
+    """The formula with the built-in loss's value and gradient, on the first example that can tell."""
     model, dataset, device = trainer.model, rows_of(trainer.train_dataset), trainer.args.device
     runner = Runner(
         ParallelStrategy(model.train()), partial(trainer.compute_loss, model, return_outputs=True), None
@@ -135,7 +135,7 @@ def _matching_formula(trainer: Any, collate: Collate) -> Formula | None:
             loss, outputs = cast(Any, runner.forward_aside(dict(batch)))
             logits = outputs.get("logits") if isinstance(outputs, Mapping) else None
             if not (
-                isinstance(logits, Tensor) and logits.requires_grad and (edge := _only_road(loss, logits))
+                isinstance(logits, Tensor) and logits.requires_grad and (edge := _only_path(loss, logits))
             ):
                 return None
             [gradient] = torch.autograd.grad(loss, [edge])
@@ -143,9 +143,13 @@ def _matching_formula(trainer: Any, collate: Collate) -> Formula | None:
                 continue
             tolerance = 1e-4 if gradient.element_size() >= 4 else 3e-2
             for formula in _FORMULAS:
-                own = formula(logits, batch["labels"], trainer.args.label_smoothing_factor)
-                fits = own is not None and own.shape == (1,) and _close(own, loss, tolerance)
-                if fits and _close(torch.autograd.grad(cast(Tensor, own), logits)[0], gradient, tolerance):
+                candidate = formula(logits, batch["labels"], trainer.args.label_smoothing_factor)
+                fits = (
+                    candidate is not None and candidate.shape == (1,) and _close(candidate, loss, tolerance)
+                )
+                if fits and _close(
+                    torch.autograd.grad(cast(Tensor, candidate), logits)[0], gradient, tolerance
+                ):
                     return formula
             return None
     return None
@@ -165,14 +169,14 @@ def _require_labels(trainer: Any, batch: Any) -> None:
 
 
 def _is_stock(model: Any) -> bool:
-    """A user's own loss may match a formula on one example and not on the next, as with class weights."""
+    """Whether the loss is transformers'. A user's may match a formula on one example only, as with class weights."""
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
-    parts = type(base).forward, vars(base).get("_loss_function", type(base).forward)
-    return all(getattr(part, "__module__", "").startswith("transformers.") for part in parts)
+    functions = type(base).forward, vars(base).get("_loss_function", type(base).forward)
+    return all(getattr(function, "__module__", "").startswith("transformers.") for function in functions)
 
 
-def _only_road(loss: Tensor, logits: Tensor) -> GradientEdge | None:
-    """Where the logits were made, unless the loss also reaches a parameter by another road, however faintly."""
+def _only_path(loss: Tensor, logits: Tensor) -> GradientEdge | None:
+    """Where the logits were made, unless the loss also reaches a parameter by another path, however faintly."""
     edge = get_gradient_edge(logits)
     while edge.node.name() == "ToCopyBackward0":  # under autocast, Accelerate returns a wider copy
         edge = GradientEdge(*edge.node.next_functions[0])  # type: ignore[arg-type]

@@ -39,7 +39,7 @@ def _owner(row: Any, index: int, column: str) -> Any:
 
 
 def without_column(collate: Collate, column: str | None) -> Collate:
-    """A person's name is no input of the model, even with `remove_unused_columns=False`."""
+    """`collate`, made to drop the person's column. It is no input of the model, even with unused columns kept."""
     return collate if column is None else partial(_collate_others, collate, column)
 
 

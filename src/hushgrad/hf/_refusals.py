@@ -92,7 +92,7 @@ def _refused_arguments(args: Any) -> Iterator[tuple[str, str]]:
 
 
 def check_trainer(trainer: Any, has_loss_fn: bool) -> None:
-    """What shows only once the trainer is built."""
+    """Refuse the settings and overrides that show only once the trainer is built."""
     check_arguments(trainer.args)
     for cause in _refused_parts(trainer, has_loss_fn):
         raise SettingError(f"{cause}.")
@@ -110,8 +110,9 @@ def _refused_parts(trainer: Any, has_loss_fn: bool) -> Iterator[str]:
         yield f"{name} is overridden, but the private step never calls it. Remove it. {_PER_EXAMPLE}"
     if not has_loss_fn and trainer.compute_loss_func is not None:
         yield f"compute_loss_func gives one loss for the whole batch. {_PER_EXAMPLE}"
-    for name in () if has_loss_fn else filter(replaces, ("compute_loss", "_compute_loss")):
-        yield f"{name} is overridden, and gives one loss for the whole batch. {_PER_EXAMPLE}"
+    if not has_loss_fn:
+        for name in filter(replaces, ("compute_loss", "_compute_loss")):
+            yield f"{name} is overridden, and gives one loss for the whole batch. {_PER_EXAMPLE}"
     if has_loss_fn and trainer.args.label_smoothing_factor:
         yield "label_smoothing_factor does not reach loss_fn. Smooth the labels there, and leave it out"
 
@@ -131,11 +132,11 @@ def _refused_parts(trainer: Any, has_loss_fn: bool) -> Iterator[str]:
 
 
 def clipping_for(args: Any, clipping: Clipping | None) -> Clipping:
-    """`max_grad_norm` bounds each example's gradient, unless a rule is given."""
+    """The rule that was given, or else one that clips each example's gradient to `max_grad_norm`."""
     if clipping is None:
-        return FixedClipping(check_number("max_grad_norm, the bound for each example,", args.max_grad_norm))
+        return FixedClipping(check_number("max_grad_norm, each example's clipping norm,", args.max_grad_norm))
     if args.max_grad_norm not in (None, 0, 1):
         raise SettingError(
-            f"Both clipping= and max_grad_norm={args.max_grad_norm} set the bound. Leave one of them out."
+            f"Both clipping= and max_grad_norm={args.max_grad_norm} set the clipping norm. Leave one of them out."
         )
     return clipping

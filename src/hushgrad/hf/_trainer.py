@@ -1,4 +1,4 @@
-"""The two subclasses."""
+"""The private `Trainer` and `Seq2SeqTrainer`."""
 
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
@@ -134,7 +134,7 @@ class Trainer(transformers.Trainer):
         return report.describe(model=model, task=self._task()).describe(**self._description)
 
     def _task(self) -> str:
-        """For the report."""
+        """The task, as the report names it."""
         inner = self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
         return f"that of a {type(inner).__name__}" + ", with a loss of the user's own" * bool(self._loss_fn)
 
@@ -149,7 +149,7 @@ class Trainer(transformers.Trainer):
         trial: Any = None,
         ignore_keys_for_eval: list[str] | None = None,
     ) -> TrainOutput:
-        """Take the rest of the plan. The result's `training_loss` is the mean noised loss, or NaN if there is none."""
+        """Take the remaining steps. The result's `training_loss` is the mean noised loss, or NaN if there is none."""
         if trial is not None:
             self.hyperparameter_search()
         _refusals.check_trainer(self, self._loss_fn is not None)
@@ -189,7 +189,7 @@ class Trainer(transformers.Trainer):
         trial: Any = None,
         ignore_keys_for_eval: list[str] | None = None,
     ) -> TrainOutput:
-        """The first four arguments repeat `self.args`, or are the None that `train` gave the parent."""
+        """Run the private loop. The first four arguments repeat `self.args`, or are None."""
         private = self._private = self._private or self._build()
         if self._resumed:
             schedule = _checkpoints.scheduler_state(self._resumed)
@@ -248,7 +248,7 @@ class Trainer(transformers.Trainer):
         return len(self.train_dataset)
 
     def _check_held_out(self, train: Any, held_out: Any) -> None:
-        """It reads both datasets, so each pair is compared once."""
+        """Refuse held-out data that overlaps the training data. Each pair is compared once, since both are read."""
         pair = rows_of(train), held_out
         if not any(pair[0] is known[0] and pair[1] is known[1] for known in self._held_out):
             check_held_out(train, held_out, self._person_column)
@@ -295,7 +295,7 @@ class Trainer(transformers.Trainer):
         """Save nothing. How far a generator has advanced tells the sizes of the batches."""
 
     def training_step(self, *_: Any, **__: Any) -> NoReturn:
-        """Only the parent's loop calls this, so a transformers that reaches that loop fails here."""
+        """Refuse. Only the parent's loop calls this, so a version of transformers that reaches that loop fails here."""
         raise HushgradError(
             "training_step would train without privacy. Call train(); if you did, this version of "
             f"transformers ({transformers.__version__}) does not work with hushgrad.hf, so install an earlier one."

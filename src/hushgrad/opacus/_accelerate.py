@@ -1,4 +1,4 @@
-"""What Accelerate's `prepare` does to a loader and an optimizer. Nothing here imports Accelerate."""
+"""Support for loaders and optimizers that Accelerate has prepared. Nothing here imports Accelerate."""
 
 import sys
 from typing import Any, NamedTuple
@@ -12,8 +12,8 @@ def is_from_accelerate(thing: object) -> bool:
     return type(thing).__module__.startswith("accelerate.")
 
 
-class Dealt(NamedTuple):
-    """How a prepared loader deals out the batches of the one that it was made from."""
+class Unwrapped(NamedTuple):
+    """The loader inside one of Accelerate's, and how its batches are split among the processes."""
 
     loader: Any
     batch_sampler: Any
@@ -21,22 +21,22 @@ class Dealt(NamedTuple):
     batches_per_step: int
 
 
-def dealt(loader: Any) -> Dealt:
-    """Any other loader deals nothing."""
+def unwrap_loader(loader: Any) -> Unwrapped:
+    """Look inside a loader that Accelerate has prepared. Any other is returned as it is."""
     if not is_from_accelerate(loader):
-        return Dealt(loader, loader.batch_sampler, None, 1)
+        return Unwrapped(loader, loader.batch_sampler, None, 1)
     batches = loader.base_dataloader.batch_sampler
     if hasattr(batches, "num_processes"):  # each process reads its own batches
         batches, processes, is_split = batches.batch_sampler, batches.num_processes, batches.split_batches
     elif hasattr(loader, "split_batches"):  # the first process reads for all
         processes, is_split = loader.state.num_processes, loader.split_batches
     else:
-        return Dealt(loader.base_dataloader, batches, None, 1)
-    return Dealt(loader.base_dataloader, batches, processes, 1 if is_split else processes)
+        return Unwrapped(loader.base_dataloader, batches, None, 1)
+    return Unwrapped(loader.base_dataloader, batches, processes, 1 if is_split else processes)
 
 
 def on_device(batch: Any) -> Any:
-    """A prepared loader hands its batches over on the Accelerator's device."""
+    """Move a batch to the Accelerator's device, as a prepared loader does."""
     accelerate = sys.modules["accelerate"]
     return accelerate.utils.send_to_device(batch, accelerate.PartialState().device)
 

@@ -1,4 +1,4 @@
-"""The ledger, in the shape of an Opacus accountant."""
+"""Opacus's accountants, built on the ledger: hushgrad's list of the steps that ε counts."""
 
 import secrets
 import warnings
@@ -22,7 +22,10 @@ _followed: "WeakKeyDictionary[Accountant, list[Provenance]]" = WeakKeyDictionary
 
 
 def follow(accountant: "Accountant", provenance: Provenance) -> None:
-    """It is kept apart from the accountant, which can be pickled."""
+    """Let the accountant update what the model's weights say of their training.
+
+    The link is kept outside the accountant, so that it can still be pickled.
+    """
     _followed.setdefault(accountant, []).append(provenance)
 
 
@@ -86,7 +89,7 @@ class Accountant:
             _append(self._ledger.phases, cost)
 
     def get_optimizer_hook_fn(self, sample_rate: float) -> Callable[[Any], None]:
-        """For `attach_step_hook`. It charges no step twice, and none at less than the rate that was sampled."""
+        """Return a hook for `attach_step_hook`. It charges no step twice, and none at less than the sampled rate."""
 
         def charge(optimizer: Any) -> None:
             if optimizer._session.accountant is not self:
@@ -96,7 +99,7 @@ class Accountant:
         return charge
 
     def get_epsilon(self, delta: float, alphas: Sequence[float] | None = None, **unsupported: Any) -> float:
-        """With `alphas`, the bound is Rényi's at those orders."""
+        """The ε spent so far at `delta`. With `alphas`, it is the Rényi bound at those orders."""
         refuse_arguments(unsupported)
         self._publish()
         if alphas is not None:
@@ -116,9 +119,9 @@ class Accountant:
 
     def _with_runs(self, plan: Plan = _ANY_PLAN) -> Plan:
         """`plan` with the other runs, less any whose steps a loaded history has since brought."""
-        own = plan.run_of(self._ledger)
+        this_run = plan.run_of(self._ledger)
         earlier, elsewhere = (
-            tuple(run for run in runs if not own.covers(run))
+            tuple(run for run in runs if not this_run.covers(run))
             for runs in (self._inherited, self._on_other_data)
         )
         return replace(plan, earlier=earlier, on_other_data=elsewhere)
@@ -131,7 +134,7 @@ class Accountant:
         return [*plan.on_other_data, *plan.earlier, plan.run_of(self._ledger)]
 
     def _publish(self) -> None:
-        """A program that asks for ε or for the state may be about to save its weights."""
+        """Write the steps into the models' provenance: a program that asks for ε or the state may save weights next."""
         for provenance in _followed.get(self, ()):
             provenance.publish()
 
@@ -179,32 +182,33 @@ class Accountant:
 
     def _include(self, state: Mapping[str, Any]) -> None:
         """Count the steps of `state` that are not counted yet, and forget none."""
-        own, (other, draws) = self._ledger, read_state(state)
+        current, (loaded, draws) = self._ledger, read_state(state)
         self._inherit(*_other_runs(state))
-        own.abandoned = other.abandoned = other.abandoned | own.abandoned
-        shared = _common_steps(own.phases, other.phases)
+        current.abandoned = loaded.abandoned = loaded.abandoned | current.abandoned
+        shared = _common_steps(current.phases, loaded.phases)
         # They may have gone separate ways, with steps that look alike.
-        if _is_ahead(own, other) and _is_ahead(other, own):
-            shared = min(shared, own.steps - own.steps_missing_from(other))
+        if _is_ahead(current, loaded) and _is_ahead(loaded, current):
+            shared = min(shared, current.steps - current.steps_missing_from(loaded))
         self._draws = max(self._draws, draws)
-        if shared == other.steps:
+        if shared == loaded.steps:
             return
-        # A name vouches for a history's first steps, so those that now come behind the other's need a new one.
-        for name, end in own.lineage.items() if shared else ():
-            other.lineage[name] = max(min(end, shared), other.lineage.get(name, 0))
-        if shared < own.steps:
-            other.lineage[secrets.token_hex(8)] = other.steps + own.steps - shared
-        for phase in own.phases:
+        # A name stands for a history's first steps, so those that now follow the loaded ones need a new one.
+        if shared:
+            for name, end in current.lineage.items():
+                loaded.lineage[name] = max(min(end, shared), loaded.lineage.get(name, 0))
+        if shared < current.steps:
+            loaded.lineage[secrets.token_hex(8)] = loaded.steps + current.steps - shared
+        for phase in current.phases:
             if phase.steps > shared:
-                _append(other.phases, phase._replace(steps=phase.steps - shared))
+                _append(loaded.phases, phase._replace(steps=phase.steps - shared))
             shared = max(0, shared - phase.steps)
-        other.seeded |= own.seeded
-        other.backends += [name for name in own.backends if name not in other.backends]
-        other.distributed |= own.distributed
-        self._ledger, self._draws = other, max(self._draws, other.steps)
+        loaded.seeded |= current.seeded
+        loaded.backends += [name for name in current.backends if name not in loaded.backends]
+        loaded.distributed |= current.distributed
+        self._ledger, self._draws = loaded, max(self._draws, loaded.steps)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """It takes a state that Opacus wrote, too."""
+        """Replace the history with that of a state which hushgrad or Opacus wrote."""
         ledger, draws = read_state(state_dict)
         self._inherit(*_other_runs(state_dict))
         if not (ledger.seeded and self._ledger.seeded):  # a seed takes the same steps again
@@ -268,7 +272,7 @@ def _other_runs(state: Mapping[str, Any]) -> list[list[EarlierRun]]:
 
 
 def read_state(state: Mapping[str, Any]) -> tuple[Ledger, int]:
-    """The ledger and the number of samples drawn."""
+    """Check an accountant's state, and return its ledger and the number of samples drawn."""
     if not isinstance(state, Mapping) or not isinstance(state.get("history"), list | tuple):
         raise SettingError("The accountant's state has no history. Give what its state_dict() returned.")
     tally(state["history"])

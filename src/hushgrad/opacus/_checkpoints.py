@@ -21,12 +21,12 @@ from hushgrad.opacus._layer_states import has_opacus_layers, to_opacus_order, to
 # From 2 on, the optimizer's state for recurrent and attention layers is in Opacus's order.
 FORMAT = 3
 File: TypeAlias = str | os.PathLike[str] | IO[bytes]
-_MODULE, _ACCOUNTANT, _OWN = "module_state_dict", "privacy_accountant_state_dict", "hushgrad"
+_MODULE, _ACCOUNTANT, _HEADER = "module_state_dict", "privacy_accountant_state_dict", "hushgrad"
 _OPTIMIZER = "optimizer_state_dict"
 
 
 def _shard(module: nn.Module) -> list[int] | None:
-    """Which part of a sharded model this process holds."""
+    """[rank, ranks] if the model is sharded."""
     sharded = sharded_modules(module)
     for inner in sharded:
         inner.reshard()
@@ -37,21 +37,25 @@ def save(
     path: File,
     module: nn.Module,
     accountant: Accountant,
-    parts: Mapping[str, Any],
+    components: Mapping[str, Any],
     extra: Mapping[str, Any],
     state_options: Mapping[str, Any],
     save_options: Mapping[str, Any],
 ) -> None:
-    """`parts` are the optimizer and the schedulers, by name."""
+    """Write the checkpoint, atomically if `path` names a file. `components` are the optimizer and the schedulers."""
     content = {
         **extra,
-        _OWN: {"format": FORMAT, "shard": _shard(module)},
+        _HEADER: {"format": FORMAT, "shard": _shard(module)},
         _MODULE: module.state_dict(**state_options),
         _ACCOUNTANT: accountant.state_dict(),
-        **{f"{name}_state_dict": part.state_dict() for name, part in parts.items() if part is not None},
+        **{
+            f"{name}_state_dict": component.state_dict()
+            for name, component in components.items()
+            if component is not None
+        },
     }
-    if parts["optimizer"] is not None and has_opacus_layers(module):
-        content[_OPTIMIZER] = to_opacus_order(module, parts["optimizer"], content[_OPTIMIZER])
+    if components["optimizer"] is not None and has_opacus_layers(module):
+        content[_OPTIMIZER] = to_opacus_order(module, components["optimizer"], content[_OPTIMIZER])
     if not isinstance(path, str | os.PathLike):
         torch.save(content, path, **save_options)
         return
@@ -74,39 +78,39 @@ def load(
     path: File,
     module: nn.Module,
     accountant: Accountant,
-    parts: Mapping[str, Any],
+    components: Mapping[str, Any],
     state_options: Mapping[str, Any],
     load_options: Mapping[str, Any],
 ) -> dict[str, Any]:
-    """The weights and the ledger change last, once all else has been accepted."""
+    """Load a checkpoint, and return the rest of its content. The weights and the ledger change last, after checks."""
     content = _read(path, load_options)
-    own = content.pop(_OWN, {"format": FORMAT, "shard": _shard(module)})
-    if own["format"] > FORMAT:
+    header = content.pop(_HEADER, {"format": FORMAT, "shard": _shard(module)})
+    if header["format"] > FORMAT:
         raise CheckpointError(
-            f"The checkpoint has format {own['format']}, and this hushgrad reads up to {FORMAT}. Upgrade hushgrad."
+            f"The checkpoint has format {header['format']}, and this hushgrad reads up to {FORMAT}. Upgrade hushgrad."
         )
-    if own["shard"] != _shard(module):
+    if header["shard"] != _shard(module):
         raise CheckpointError(
-            f"The checkpoint holds the shard of [rank, ranks] = {own['shard']}, and this process needs "
+            f"The checkpoint holds the shard of [rank, ranks] = {header['shard']}, and this process needs "
             f"{_shard(module)}. Under FSDP2, save and load one file for each rank, on the same number of ranks."
         )
     saved, current = (with_torch_keys(module, state) for state in (content[_MODULE], module.state_dict()))
     _require_fit(saved, current, state_options.get("strict", True))
     read_state(content[_ACCOUNTANT])
-    for name, part in parts.items():
+    for name, component in components.items():
         state = content.pop(f"{name}_state_dict", None)
-        if part is not None and state:
+        if component is not None and state:
             try:
                 if name == "optimizer":
-                    is_reordered = own["format"] >= 2 and has_opacus_layers(module)
-                    state = to_torch_order(module, part, state) if is_reordered else state
+                    is_reordered = header["format"] >= 2 and has_opacus_layers(module)
+                    state = to_torch_order(module, component, state) if is_reordered else state
                     state = with_ledger(state, accountant)  # the file's own is loaded below
-                part.load_state_dict(state)
+                component.load_state_dict(state)
             except (ValueError, KeyError) as error:
                 raise CheckpointError(
                     f"The checkpoint does not fit this {name} ({error}). Build it as in the saved run."
                 ) from error
-        elif part is not None:
+        elif component is not None:
             warnings.warn(f"The checkpoint has no state for {name}, which stays as it is.", stacklevel=3)
         elif state:
             warnings.warn(f"The checkpoint's state for {name} is not loaded: give {name}=.", stacklevel=3)

@@ -17,13 +17,13 @@ class Criterion:
         self.loss_reduction = loss_reduction
         if not callable(criterion):
             raise SettingError(f"criterion is {criterion!r}. Give a loss, such as nn.CrossEntropyLoss().")
-        if (own := getattr(self.criterion, "reduction", loss_reduction)) != loss_reduction:
+        if (reduction := getattr(self.criterion, "reduction", loss_reduction)) != loss_reduction:
             raise SettingError(
-                f"criterion has reduction={own!r}, but loss_reduction is {loss_reduction!r}. Give both the same."
+                f"criterion has reduction={reduction!r}, but loss_reduction is {loss_reduction!r}. Give both the same."
             )
 
     def __call__(self, *args: Any, shape: Sequence[int] | None = None, **kwargs: Any) -> Tensor:
-        """`shape` is not needed: each example's terms are computed from that example alone."""
+        """Return the reduced loss. `shape` is not needed: each example's terms are computed from that example alone."""
         if isinstance(self.criterion, nn.CrossEntropyLoss | nn.NLLLoss):
             return self.criterion(*args, **kwargs)  # type: ignore[no-any-return]
         self.criterion.reduction = "none"

@@ -1,4 +1,4 @@
-"""`PrivacyEngine`."""
+"""`PrivacyEngine`, which makes a module, an optimizer and a loader private."""
 
 import warnings
 import zlib
@@ -25,7 +25,7 @@ from hushgrad.opacus._carried import carry_ledger, take_over
 from hushgrad.opacus._criterion import Criterion
 from hushgrad.opacus._guard import GuardedUpdate, guard_optimizer
 from hushgrad.opacus._loader import holds_values, private_loader
-from hushgrad.opacus._module import front_for
+from hushgrad.opacus._module import private_module
 from hushgrad.opacus._optimizer import DPOptimizer, innermost
 from hushgrad.opacus._rules import GHOST_MODES, check_modes, check_noise, clipping_rule
 from hushgrad.opacus._sampling import population_of
@@ -33,7 +33,7 @@ from hushgrad.opacus._session import Session
 from hushgrad.opacus._surroundings import Surroundings
 from hushgrad.opacus.validators import ModuleValidator
 
-_PARTS = "optimizer", "noise_scheduler", "grad_clip_scheduler"  # as a checkpoint names them
+_COMPONENTS = "optimizer", "noise_scheduler", "grad_clip_scheduler"  # as a checkpoint names them
 
 
 class PrivacyEngine:
@@ -93,12 +93,13 @@ class PrivacyEngine:
         """Return (module, optimizer, data_loader), with the criterion before the loader in the ghost modes.
 
         `adaptive` takes `target_unclipped_quantile`, `clipbound_learning_rate`, `min_clipbound`,
-        `max_clipbound` and `unclipped_num_std`. An empty batch comes as one filler row, whatever `rand_on_empty`.
+        `max_clipbound` and `unclipped_num_std`. An empty batch comes as one padding example, which has no
+        weight, whatever `rand_on_empty`.
         """
         check_modes(grad_sample_mode, loss_reduction, poisson_sampling)
-        front = front_for(module, wrap_model, batch_first, loss_reduction)
+        private = private_module(module, wrap_model, batch_first, loss_reduction)
         optimizer = innermost(optimizer)
-        strategy = ParallelStrategy(front._module)
+        strategy = ParallelStrategy(private._module)
         with strategy.ranks.together():
             ModuleValidator.validate(strategy.module, strict=True)
             if adaptive.pop("recompute", False):
@@ -121,13 +122,13 @@ class PrivacyEngine:
                 PoissonDPSGD(population.size, population.batch_size, sigma),
                 self._seed(noise_generator),
             )
-            model = Model(strategy, front._inner(), batch_first, loss_reduction)
+            model = Model(strategy, private._inner(), batch_first, loss_reduction)
             step = Step(strategy, model, update, mechanism, rule, seed)
             step.clipping_norm = clipping_norm or step.clipping_norm
         settings = {
             "population": replace(population, rows=None),
             "clipping": rule,
-            "bound": step.clipping_norm,
+            "max_grad_norm": step.clipping_norm,
         }
         settings |= {"batch_first": batch_first, "reduction": loss_reduction, "noise_multiplier": sigma}
         settings["the sampler's rows"] = population.rows is not None and zlib.crc32(population.rows.tobytes())
@@ -135,7 +136,7 @@ class PrivacyEngine:
 
         def check() -> None:
             population.require_replicas(strategy.ranks.size)
-            check_start(strategy, front._module, criterion, Reader(data_loader.dataset, None), settings)
+            check_start(strategy, private._module, criterion, Reader(data_loader.dataset, None), settings)
 
         surroundings = Surroundings(step, check)
         with strategy.ranks.together():
@@ -154,10 +155,11 @@ class PrivacyEngine:
                 provenance,
                 self._other_data,
             )
-        front._attach(session)
+        private._attach(session)
         carry_ledger(optimizer, self.accountant, step)
         guard_optimizer(
-            optimizer, lambda: session.has_gradients or (front._session is session and front.hooks_enabled)
+            optimizer,
+            lambda: session.has_gradients or (private._session is session and private.hooks_enabled),
         )
         if self.dataset is not None and self.dataset is not data_loader.dataset:
             warnings.warn(
@@ -168,7 +170,7 @@ class PrivacyEngine:
             Plan(population.size, population.batch_size, 0, sigma, 1e-5, None),
             step.rule_settings,
         )
-        return front, DPOptimizer(session), *criteria, private_loader(data_loader, session, population)
+        return private, DPOptimizer(session), *criteria, private_loader(data_loader, session, population)
 
     def make_private_with_epsilon(
         self,
@@ -290,9 +292,9 @@ class PrivacyEngine:
         torch_save_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
         """Write one file, in place of any that is there. Under FSDP2, each process writes one of its own."""
-        parts = dict(zip(_PARTS, (optimizer, noise_scheduler, grad_clip_scheduler), strict=True))
+        components = dict(zip(_COMPONENTS, (optimizer, noise_scheduler, grad_clip_scheduler), strict=True))
         options = checkpoint_dict or {}, module_state_dict_kwargs or {}, torch_save_kwargs or {}
-        _checkpoints.save(path, module, self.accountant, parts, *options)
+        _checkpoints.save(path, module, self.accountant, components, *options)
 
     def load_checkpoint(
         self,
@@ -306,6 +308,6 @@ class PrivacyEngine:
         torch_load_kwargs: Mapping[str, Any] | None = None,
     ) -> dict[str, Any]:
         """Go on from a file that either library wrote, and return the rest of its content. All processes call it."""
-        parts = dict(zip(_PARTS, (optimizer, noise_scheduler, grad_clip_scheduler), strict=True))
+        components = dict(zip(_COMPONENTS, (optimizer, noise_scheduler, grad_clip_scheduler), strict=True))
         options = module_load_dict_kwargs or {}, torch_load_kwargs or {}
-        return _checkpoints.load(path, module, self.accountant, parts, *options)
+        return _checkpoints.load(path, module, self.accountant, components, *options)

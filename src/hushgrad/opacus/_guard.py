@@ -1,4 +1,4 @@
-"""Keeping the original optimizer from taking any step but the private one."""
+"""Keeps the original optimizer from taking any step but the private one."""
 
 from collections.abc import Callable
 from dataclasses import replace

@@ -1,4 +1,7 @@
-"""Opacus builds its recurrent and attention layers from Linear ones, and names, cuts and orders the weights anew."""
+"""Converts the states of recurrent and attention layers between torch's form and Opacus's.
+
+Opacus builds these layers from Linear ones, so it names, splits and orders their weights differently.
+"""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -23,12 +26,12 @@ class Piece(NamedTuple):
 
 
 def _pieces(layer: nn.Module) -> list[Piece]:
-    """In Opacus's order. A sharded layer has none, since the two libraries shard it differently in any case."""
-    own = dict(layer.named_parameters()) if hasattr(type(layer), "_opacus_prefix") else {}
-    if not own or any(map(is_dtensor, own.values())):
+    """The layer's parameters in Opacus, in order. A sharded one has none, since the libraries shard it differently."""
+    parameters = dict(layer.named_parameters()) if hasattr(type(layer), "_opacus_prefix") else {}
+    if not parameters or any(map(is_dtensor, parameters.values())):
         return []
     if isinstance(layer, nn.RNNBase):
-        cells = [key.removeprefix("weight_ih_") for key in own if key.startswith("weight_ih_")]
+        cells = [key.removeprefix("weight_ih_") for key in parameters if key.startswith("weight_ih_")]
         found = [
             Piece(f"{cell}.{matrix}.{kind}", f"{kind}_{matrix}_{cell}")
             for cell in cells
@@ -44,7 +47,7 @@ def _pieces(layer: nn.Module) -> list[Piece]:
             ]
         found += [Piece(key, key) for key in ("out_proj.weight", "out_proj.bias")]
         found += [Piece(f"seq_bias_{name}.bias", f"bias_{name}") for name in "kv"]
-    return [piece for piece in found if piece.torch_key in own]
+    return [piece for piece in found if piece.torch_key in parameters]
 
 
 def _joined(parts: list[Tensor], like: Tensor) -> Tensor:
@@ -53,11 +56,12 @@ def _joined(parts: list[Tensor], like: Tensor) -> Tensor:
 
 
 def to_opacus_keys(layer: nn.Module, state: dict[str, Any], prefix: str) -> None:
-    """A recurrent layer has each weight under both keys there."""
+    """Give the layer's entries in `state` Opacus's keys. A recurrent layer keeps torch's too, as in Opacus."""
     renamed = [piece for piece in _pieces(layer) if piece.key != piece.torch_key]
     state.update({prefix + piece.key: piece.of(state[prefix + piece.torch_key]) for piece in renamed})
-    for piece in () if isinstance(layer, nn.RNNBase) else renamed:
-        state.pop(prefix + piece.torch_key, None)
+    if not isinstance(layer, nn.RNNBase):
+        for piece in renamed:
+            state.pop(prefix + piece.torch_key, None)
 
 
 def to_torch_keys(layer: nn.Module, state: dict[str, Any], prefix: str) -> None:
@@ -69,19 +73,19 @@ def to_torch_keys(layer: nn.Module, state: dict[str, Any], prefix: str) -> None:
 
 
 def with_torch_keys(model: nn.Module, state: Mapping[str, Any]) -> dict[str, Any]:
-    own = dict(state)
+    converted = dict(state)
     for name, layer in model.named_modules(remove_duplicate=False):
-        to_torch_keys(layer, own, f"{name}." if name else "")
-    return own
+        to_torch_keys(layer, converted, f"{name}." if name else "")
+    return converted
 
 
 def _slots(model: nn.Module, held: list[Tensor]) -> Iterator[tuple[int, Piece | None]]:
     """For each parameter that Opacus would have in a group, the place in `held` of the one that it is a piece of."""
-    places = {id(own): place for place, own in enumerate(held)}
+    places = {id(parameter): place for place, parameter in enumerate(held)}
     layers: dict[int, list[tuple[int, Piece]]] = {}
     for layer in model.modules():
-        pieces = [(places.get(id(layer.get_parameter(own.torch_key))), own) for own in _pieces(layer)]
-        slots = [(place, own) for place, own in pieces if place is not None]
+        pieces = [(places.get(id(layer.get_parameter(piece.torch_key))), piece) for piece in _pieces(layer)]
+        slots = [(place, piece) for place, piece in pieces if place is not None]
         layers |= {place: slots if place == min(slots)[0] else [] for place, _ in slots}
     for place in range(len(held)):
         yield from layers.get(place, [(place, None)])
@@ -101,14 +105,14 @@ def to_opacus_order(model: nn.Module, optimizer: Optimizer, saved: Mapping[str, 
         slots = list(_slots(model, live["params"]))
         for index, (place, piece) in enumerate(slots, count):
             if (state := saved["state"].get(group["params"][place])) is not None:
-                states[index] = {name: _cut(own, piece) for name, own in state.items()}
+                states[index] = {name: _cut(value, piece) for name, value in state.items()}
         groups.append({**group, "params": list(range(count, count + len(slots)))})
         count += len(slots)
     return {**saved, "state": states, "param_groups": groups}
 
 
 def to_torch_order(model: nn.Module, optimizer: Optimizer, saved: Mapping[str, Any]) -> dict[str, Any]:
-    """The reverse."""
+    """The optimizer's `saved` state over Opacus's layers, as it would be over torch's."""
     states, groups, count = {}, [], 0
     for group, live in zip(saved["param_groups"], optimizer.param_groups, strict=True):
         slots = list(zip(_slots(model, live["params"]), group["params"], strict=True))
@@ -117,12 +121,12 @@ def to_torch_order(model: nn.Module, optimizer: Optimizer, saved: Mapping[str, A
             if index in saved["state"]:
                 parts.setdefault(place, []).append(saved["state"][index])
         cut = {place for (place, piece), _ in slots if piece}
-        for place, own in parts.items():
+        for place, piece_states in parts.items():
             states[count + place] = {
-                name: _joined([part[name] for part in own], live["params"][place])
+                name: _joined([part[name] for part in piece_states], live["params"][place])
                 if place in cut and isinstance(value, Tensor) and value.dim()
                 else value
-                for name, value in own[0].items()
+                for name, value in piece_states[0].items()
             }
         groups.append({**group, "params": list(range(count, count + len(live["params"])))})
         count += len(live["params"])

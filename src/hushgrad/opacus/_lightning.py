@@ -1,4 +1,4 @@
-"""What Lightning's Trainer does to a LightningModule. Nothing here imports either of Lightning's two packages."""
+"""Support for a model that Lightning's Trainer fits. Nothing here imports either of Lightning's two packages."""
 
 import multiprocessing
 import warnings
@@ -18,8 +18,8 @@ _SPAWNED = (
 def lightning_base(thing: object, name: str) -> type | None:
     """Lightning's class of this `name`, if `thing` is an instance of it."""
     packages = "lightning.pytorch.", "pytorch_lightning."
-    found = (own for own in type(thing).__mro__ if own.__name__ == name)
-    return next((own for own in found if own.__module__.startswith(packages)), None)
+    found = (base for base in type(thing).__mro__ if base.__name__ == name)
+    return next((base for base in found if base.__module__.startswith(packages)), None)
 
 
 def is_lightning_module(model: object) -> bool:
@@ -47,12 +47,14 @@ def replica_group(model: Any, is_spread: bool) -> dist.ProcessGroup | None:
 
 
 def refuse_if_spawned() -> None:
-    """Where only a part of a LightningModule is private, its Trainer is out of reach, but the process tells.
+    """Refuse to train in a process that Lightning has spawned.
 
-    torch gives a process that it starts the function to run as an argument, and Lightning's is its launcher's method.
+    Where only a submodule is private, the Trainer is out of reach. But torch gives a process that it starts the
+    function to run as an argument, and Lightning's is a method of its launcher.
     """
     owners = (
-        getattr(own, "__self__", None) for own in getattr(multiprocessing.current_process(), "_args", ())
+        getattr(argument, "__self__", None)
+        for argument in getattr(multiprocessing.current_process(), "_args", ())
     )
     if any(lightning_base(owner, "_MultiProcessingLauncher") for owner in owners):
         raise SettingError(_SPAWNED)

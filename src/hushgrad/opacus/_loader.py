@@ -40,7 +40,7 @@ _KEPT = (
 
 
 class Handover(NamedTuple):
-    """A batch on its way to the program."""
+    """A batch on its way to the user's loop."""
 
     position: BatchPosition
     collated: Collated
@@ -56,10 +56,10 @@ class Source(Protocol):
         """The number and the indices of a sample."""
 
     def seed(self, *position: int | str) -> bytes | None:
-        """For the global generators, while the batch at this position is loaded."""
+        """The seed of the global generators while the batch at this position is loaded."""
 
     def before_reading(self, is_prepared: bool) -> None:
-        """`is_prepared` says whether the loader is Accelerate's."""
+        """Prepare for an iteration over the loader. `is_prepared` says whether the loader is Accelerate's."""
 
     def announce(self, reading: Reading, handover: Handover | None) -> Any:
         """The batch to hand over. None tells of the end of the `reading`."""
@@ -97,7 +97,7 @@ class _Batches:
         return load_both(self._reader, Load(np.array(indices), getattr(indices, "seed", None)))
 
     def collated(self, loaded: Loaded, batch_size: int) -> tuple[Collated, bool]:
-        """With whether the batch is as collate_fn wrote it, but for padding and random draws."""
+        """The batch, and whether it is as collate_fn wrote it, but for padding and random draws."""
         known = vars(self)
         ladder = known["_ladder"] = known.get("_ladder") or ladder_of(self._reader, batch_size)
         collated, is_as_written = collated_from(loaded, ladder)
@@ -182,14 +182,16 @@ class DPDataLoader(data.DataLoader[Any]):
         population = population_of(data_loader)
         settings = {name: getattr(data_loader, name) for name in ("collate_fn", *_KEPT)}
         settings |= {"generator": generator or data_loader.generator, "batch_first": batch_first}
-        own = cls(
+        loader = cls(
             data_loader.dataset, sample_rate=population.sample_rate, distributed=distributed, **settings
         )
-        own._is_prepared = is_from_accelerate(data_loader) or vars(data_loader).get("_is_prepared", False)
+        loader._is_prepared = is_from_accelerate(data_loader) or vars(data_loader).get("_is_prepared", False)
         if isinstance(data_loader, DPDataLoader):
-            own._find_trainer = data_loader._find_trainer
-        own._read_from(_Unaccounted(own._sampler_for(population.size, population.sample_rate)), population)
-        return own
+            loader._find_trainer = data_loader._find_trainer
+        loader._read_from(
+            _Unaccounted(loader._sampler_for(population.size, population.sample_rate)), population
+        )
+        return loader
 
     def _sampler_for(self, size: int, rate: float) -> UniformWithReplacementSampler:
         if self.distributed:
@@ -221,9 +223,9 @@ class DPDataLoader(data.DataLoader[Any]):
         self._is_prepared = value
 
     def __len__(self) -> int:
-        """A Lightning Trainer asks before it reads, and counts each part as a step."""
+        """The batches in an epoch. A Lightning Trainer asks before it reads, and counts micro-batches as steps."""
         if trainer := self._find_trainer():
-            self.batch_sampler.fix_parts(trainer.world_size)
+            self.batch_sampler.fix_micro_batches(trainer.world_size)
         return len(self.batch_sampler)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
@@ -234,13 +236,12 @@ class DPDataLoader(data.DataLoader[Any]):
             )
         source, reading, batch_size = self._source, Reading(), self.batch_sampler.population.batch_size
         source.before_reading(self._is_prepared)
-        own = self.batch_sampler.positions = deque()
+        positions = self.batch_sampler.positions = deque()
         for loaded in self._loaded():
             # Persistent workers serve one epoch at a time: the one that began last.
-            position = (self.batch_sampler.positions if self.persistent_workers else own).popleft()
-            if isinstance(
-                source, _Unaccounted
-            ):  # only a private step knows that an empty sample's filler has no weight
+            position = (self.batch_sampler.positions if self.persistent_workers else positions).popleft()
+            if isinstance(source, _Unaccounted):
+                # Only a private step knows that an empty sample's padding example has no weight.
                 batch = (
                     put_together(loaded.structure, loaded.leaves) if position.size else self._emptied(loaded)
                 )
@@ -294,9 +295,9 @@ def private_loader(
     like: "data.DataLoader[Any]", source: Source, population: Population, limit: int | None = None
 ) -> DPDataLoader:
     """A loader with the settings of `like`, whose batches `source` steps on."""
-    own = DPDataLoader.from_data_loader(like)
-    own._read_from(source, population, limit)
-    own._is_by_hand = False
+    loader = DPDataLoader.from_data_loader(like)
+    loader._read_from(source, population, limit)
+    loader._is_by_hand = False
     if isinstance(like, DPDataLoader) and like._is_by_hand and limit is None:
         like._read_from(source, population)  # a framework goes on reading the one that it was given
-    return own
+    return loader

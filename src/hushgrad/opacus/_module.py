@@ -21,7 +21,10 @@ _HOOKS = "_hushgrad_hooks"
 
 
 class _Switch:
-    """A call is private in training mode, with gradients enabled, on a batch that awaits its step."""
+    """Sends each call of the model to the private or the ordinary path.
+
+    A call is private in training mode, with gradients enabled, on a batch that awaits its step.
+    """
 
     _module: nn.Module
     _class: type[nn.Module] | None = None  # the model's own, if a subclass diverts its calls
@@ -44,7 +47,7 @@ class _Switch:
 
     @property
     def _entry(self) -> str:
-        """Lightning runs all of `training_step` within one call of the model, and only then its own `forward`."""
+        """The method to divert. Under Lightning it is `forward`, since `__call__` holds all of `training_step`."""
         is_sharded = isinstance(self._module, FSDPModule)  # whose hooks must run within the private call
         return "forward" if is_lightning_module(self._module) and not is_sharded else "__call__"
 
@@ -52,14 +55,14 @@ class _Switch:
         return partial(getattr(self._class, self._entry), self._module) if self._class else self._module
 
     def _diverting(self, base: type[nn.Module], session: Session) -> type[nn.Module]:
-        own, entry = self._module, getattr(base, self._entry)
+        diverted, entry = self._module, getattr(base, self._entry)
 
         @wraps(entry)
         def call(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            return self._call(args, kwargs) if model is own else entry(model, *args, **kwargs)
+            return self._call(args, kwargs) if model is diverted else entry(model, *args, **kwargs)
 
         def zero_grad(model: nn.Module, set_to_none: bool = True) -> None:
-            if model is own:
+            if model is diverted:
                 session.zero_grad()
             base.zero_grad(model, set_to_none)
 
@@ -67,9 +70,9 @@ class _Switch:
             return object.__new__, (base,), model.__getstate__()
 
         # Under DDP, Lightning leaves an earlier class's method on the model, which would hide the new one.
-        method = getattr(own.forward, "__func__", own.forward)
+        method = getattr(diverted.forward, "__func__", diverted.forward)
         if self._entry == "forward" and unwrap(method) is unwrap(entry):
-            vars(own).pop("forward", None)
+            vars(diverted).pop("forward", None)
         members = {self._entry: call, "zero_grad": zero_grad, "__reduce_ex__": as_plain_model, _HOOKS: self}
         names = {"__module__": base.__module__, "__qualname__": base.__qualname__}
         return type(base.__name__, (base,), members | names)
@@ -174,13 +177,14 @@ def _hooks_of(model: object) -> _Switch | None:
 
 
 def session_of(model: nn.Module) -> Session | None:
-    front = model if isinstance(model, GradSampleModule) else _hooks_of(model)
-    return front._session if front else None
+    private = model if isinstance(model, GradSampleModule) else _hooks_of(model)
+    return private._session if private else None
 
 
-def front_for(
+def private_module(
     module: nn.Module, wrap: bool, batch_first: bool, reduction: str
 ) -> GradSampleModule | GradSampleHooks:
+    """The wrapper, or with `wrap` false the hooks, that `make_private` returns for `module`."""
     if isinstance(module, DistributedDataParallel) and is_lightning_module(module.module):
         module = module.module  # the Trainer's wrapper, which is found again when training starts
     if isinstance(module, GradSampleModule):

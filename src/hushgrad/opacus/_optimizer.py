@@ -50,7 +50,7 @@ class DPOptimizer(Optimizer):
 
     @property
     def max_grad_norm(self) -> float:
-        """The bound for the next logical batch. Per-layer bounds move with it, in proportion."""
+        """The clipping norm for the next logical batch. Per-layer norms move with it, in proportion."""
         return self._step.clipping_norm
 
     @max_grad_norm.setter
@@ -59,7 +59,7 @@ class DPOptimizer(Optimizer):
 
     @property
     def expected_batch_size(self) -> float:
-        """For each process."""
+        """The expected number of examples that one process has in a step."""
         return self._step.mechanism.batch_size / self._step.strategy.ranks.size
 
     @property
@@ -79,7 +79,7 @@ class DPOptimizer(Optimizer):
         if "found_inf" in vars(self):
             del self.grad_scale, self.found_inf
             raise HushgradError(
-                "The loss is scaled by a GradScaler, so the bound would apply to the scaled gradient. Drop the "
+                "The loss is scaled by a GradScaler, so max_grad_norm would apply to the scaled gradient. Drop the "
                 "scaler, and use bf16, which needs none."
             )
         with torch.enable_grad():
@@ -109,11 +109,11 @@ class DPOptimizer(Optimizer):
         self.original_optimizer.add_param_group(param_group)
 
     def state_dict(self) -> dict[str, Any]:
-        """The original optimizer's, which holds the ledger and an adaptive bound too."""
+        """The original optimizer's state, with the privacy spent and any adaptive clipping norm."""
         return self.original_optimizer.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """The state's steps are counted from now on, and so are those that were counted before."""
+        """Load the original optimizer's state. ε then counts the state's steps, and all that it counted before."""
         self.original_optimizer.load_state_dict(state_dict)
 
     def __getattr__(self, name: str) -> Any:
@@ -132,7 +132,7 @@ class DPOptimizer(Optimizer):
 
 
 def unwrapped(optimizer: Any) -> Any:
-    """Without Lightning's and Accelerate's wrappers."""
+    """The optimizer without Lightning's and Accelerate's wrappers."""
     is_accelerated = is_from_accelerate(optimizer) and isinstance(optimizer, Optimizer)
     is_wrapped = is_accelerated or lightning_base(optimizer, "LightningOptimizer")
     return unwrapped(optimizer.optimizer) if is_wrapped else optimizer
@@ -140,5 +140,5 @@ def unwrapped(optimizer: Any) -> Any:
 
 def innermost(optimizer: Any) -> Any:
     """The optimizer that holds the state."""
-    own = unwrapped(optimizer)
-    return own.original_optimizer if isinstance(own, DPOptimizer) else own
+    inner = unwrapped(optimizer)
+    return inner.original_optimizer if isinstance(inner, DPOptimizer) else inner

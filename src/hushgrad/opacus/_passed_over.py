@@ -1,4 +1,4 @@
-"""Samples that the program drew and took no step on.
+"""Charges for samples that the user's loop drew and took no step on.
 
 If it chooses among them by what they hold, those that it steps on are no Poisson samples. ε therefore counts each
 sample that training has passed over as a step. Only the way in which the loader is read tells training from evaluation.
@@ -16,9 +16,8 @@ _LOOKS = 2
 class Reading:
     """One iteration over the private loader, to its end or not."""
 
-    unused: dict[int, Phase] = field(
-        default_factory=dict
-    )  # by the sample's number, what a step on it would cost
+    # By the sample's number, what a step on it would cost.
+    unused: dict[int, Phase] = field(default_factory=dict)
     samples: int = 0
     trains: bool = False  # whether a step has been taken in it
     evaluates: bool = False  # whether it was read, or the model was called, in eval mode or without gradients
@@ -34,7 +33,7 @@ class PassedOver:
     def handed_over(self, reading: Reading, draw: int, cost: Phase) -> None:
         if reading not in self._since_step:
             # Of the evaluations that have gone by, only those of one sample can still come to count.
-            self._since_step = [own for own in self._since_step if _may_count(own)] + [reading]
+            self._since_step = [earlier for earlier in self._since_step if _may_count(earlier)] + [reading]
         reading.samples += draw not in reading.unused
         reading.unused[draw] = cost
 
@@ -55,25 +54,28 @@ class PassedOver:
         return due + (self._looks or []) if due else due
 
     def stepped(self, reading: Reading, draw: int) -> None:
-        """The step was taken, and what was due before it has been charged."""
+        """Note that the step was taken, and that what was due before it has been charged."""
         others = self._others(reading)
         if self._looks is None:
             self._looks = _costs(others) if len(others) <= _LOOKS else []
         elif self.due_before(reading, draw):
             self._looks = []
-        for own in (reading, *others):
-            own.unused.clear()
+        for charged in (reading, *others):
+            charged.unused.clear()
         reading.trains, self._since_step = True, []
 
     def _others(self, reading: Reading) -> list[Reading]:
-        """A loop that scores one new sample after another, until it likes one, looks like evaluation throughout."""
+        """The other readings whose unused samples count.
+
+        A loop that scores one new sample after another, until it likes one, looks like evaluation throughout.
+        """
         scoring = reading.evaluates and reading.samples == 1
         return [
-            own
-            for own in self._since_step
-            if own is not reading
-            and own.unused
-            and (own.trains or not own.evaluates or (scoring and own.samples == 1))
+            other
+            for other in self._since_step
+            if other is not reading
+            and other.unused
+            and (other.trains or not other.evaluates or (scoring and other.samples == 1))
         ]
 
 

@@ -31,7 +31,7 @@ def clipping_rule(
     optimizer: Optimizer,
     parameters: Mapping[str, nn.Parameter],
 ) -> tuple[Clipping, float | None]:
-    """The rule, and its first bound if that is not the rule's own. `options` are make_private's other keywords."""
+    """The rule, and its first clipping norm unless the rule sets that. `options` are make_private's other keywords."""
     if clipping not in ("flat", "per_layer", "adaptive"):
         raise SettingError(f'clipping is {clipping!r}. Give "flat", "per_layer" or "adaptive".')
     refuse_arguments(name for name in options if name not in _ADAPTIVE)
@@ -43,23 +43,23 @@ def clipping_rule(
     if clipping == "per_layer":
         return _per_layer(max_grad_norm, optimizer, parameters), None
     clipping_norm = check_number("max_grad_norm", as_number(max_grad_norm))
-    return FixedClipping(clipping_norm) if clipping == "flat" else _adaptive(
-        clipping_norm, {**_ADAPTIVE, **options}
-    ), clipping_norm
+    if clipping == "flat":
+        return FixedClipping(clipping_norm), clipping_norm
+    return _adaptive(clipping_norm, {**_ADAPTIVE, **options}), clipping_norm
 
 
-def _per_layer(bounds: Any, optimizer: Optimizer, parameters: Mapping[str, nn.Parameter]) -> Clipping:
+def _per_layer(clipping_norms: Any, optimizer: Optimizer, parameters: Mapping[str, nn.Parameter]) -> Clipping:
     names = {id(parameter): name for name, parameter in parameters.items()}
     held = [names[id(p)] for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
-    bounds = bounds.tolist() if hasattr(bounds, "tolist") else bounds
-    if not isinstance(bounds, list | tuple) or len(bounds) != len(held):
+    clipping_norms = clipping_norms.tolist() if hasattr(clipping_norms, "tolist") else clipping_norms
+    if not isinstance(clipping_norms, list | tuple) or len(clipping_norms) != len(held):
         raise SettingError(
-            f'With clipping="per_layer", give max_grad_norm as a list of {len(held)} bounds: one for each '
+            f'With clipping="per_layer", give max_grad_norm as a list of {len(held)} norms: one for each '
             "trainable parameter, in the optimizer's order."
         )
     checked = [
         check_number(f"max_grad_norm[{i}]", as_number(clipping_norm))
-        for i, clipping_norm in enumerate(bounds)
+        for i, clipping_norm in enumerate(clipping_norms)
     ]
     return PerLayerClipping(dict(zip(held, checked, strict=True)))
 

@@ -1,4 +1,4 @@
-"""From the program's loader to Poisson samples, dealt out to the processes."""
+"""Turns the user's loader into Poisson samples, split among the processes."""
 
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -12,7 +12,7 @@ from torch.utils import data
 from hushgrad._core.errors import SettingError
 from hushgrad._data import RankShard, dataset_size, require_distinct, split_sample
 from hushgrad._distributed import Ranks
-from hushgrad.opacus._accelerate import dealt, is_from_accelerate
+from hushgrad.opacus._accelerate import is_from_accelerate, unwrap_loader
 from hushgrad.opacus._uniform_sampler import (
     DistributedUniformWithReplacementSampler,
     UniformWithReplacementSampler,
@@ -21,12 +21,12 @@ from hushgrad.opacus._uniform_sampler import (
 
 @dataclass(frozen=True)
 class BatchPosition:
-    """Which part of which sample the loader has just handed over. A step must have one, and uses it up."""
+    """Which micro-batch of which sample the loader has just handed over. A step must have one, and uses it up."""
 
     draw: int  # the number of the Poisson sample
-    part: int
+    micro_batch: int
     last: bool
-    size: int  # on this process; at 0 the batch is a filler of one row
+    size: int  # on this process; at 0 the batch is one padding example
     largest_size: int  # the greatest size on any process
 
 
@@ -56,7 +56,7 @@ def population_of(loader: "data.DataLoader[Any]") -> Population:
     """Which rows the loader would read, if a Poisson sample can honour that exactly."""
     if not isinstance(loader, data.DataLoader):
         raise SettingError(f"data_loader is a {type(loader).__name__}. Give a torch.utils.data.DataLoader.")
-    size, (plain, batches, processes, batches_per_step) = dataset_size(loader.dataset), dealt(loader)
+    size, (plain, batches, processes, batches_per_step) = dataset_size(loader.dataset), unwrap_loader(loader)
     require_distinct(loader.dataset)
     if isinstance(batches, PoissonBatches):
         return batches.population
@@ -65,31 +65,33 @@ def population_of(loader: "data.DataLoader[Any]") -> Population:
         UniformWithReplacementSampler,
         DistributedUniformWithReplacementSampler,
     ):
-        own = population_for(batches, size)
+        population = population_for(batches, size)
     elif is_plain and type(batches) is data.BatchSampler:
-        own = _read_once(batches, size)
+        population = _read_once(batches, size)
     else:
         raise SettingError(
             "data_loader makes its batches in a way of its own (batch_sampler, batch_size=None or __iter__), which "
             "Poisson sampling would replace. Give a plain DataLoader with a batch_size."
         )
-    if own.replicas and processes:
+    if population.replicas and processes:
         raise SettingError(
-            "Accelerate has dealt out a loader that was distributed already, so it reads only some rows. Drop its "
+            "Accelerate has sharded a loader that was distributed already, so it reads only some rows. Drop its "
             "sampler."
         )
     if len(loader) == 0:
         raise SettingError("data_loader has no batch. Lower its batch_size, or set drop_last=False.")
-    batch_size = min(own.size, own.batch_size * batches_per_step)
-    return Population(own.rows, own.size, batch_size, len(loader), own.replicas or processes)
+    batch_size = min(population.size, population.batch_size * batches_per_step)
+    return Population(
+        population.rows, population.size, batch_size, len(loader), population.replicas or processes
+    )
 
 
 def population_for(sampler: UniformWithReplacementSampler, size: int) -> Population:
-    """The expected batch size is the whole number that is nearest to the sampler's."""
-    if (own := getattr(sampler, "total_size", sampler.num_samples)) != size:
+    """The population of a Poisson sampler, with its expected batch size rounded to a whole number."""
+    if (sampler_size := getattr(sampler, "total_size", sampler.num_samples)) != size:
         raise SettingError(
-            f"The sampler is for {own} items, but the dataset has {size}. Give it len(dataset), and use a Subset to "
-            "leave rows out."
+            f"The sampler is for {sampler_size} items, but the dataset has {size}. Give it len(dataset), and use "
+            "a Subset to leave rows out."
         )
     batch_size = max(1, round(sampler.sample_rate * size))
     return Population(None, size, batch_size, len(sampler), getattr(sampler, "num_replicas", None))
@@ -129,25 +131,26 @@ def _distinct_rows(indices: Any, size: int) -> NDArray[np.int64]:
 
 
 class _SeededIndices(list[int]):
-    """They take the secret seed of their batch's augmentation to the process that loads it."""
+    """A batch's indices, which take the secret seed of its augmentation to the process that loads it."""
 
     seed: bytes | None
 
 
-class _UnevenParts:
-    """Lightning calls `set_epoch` on a batch sampler's `sampler`, once it has taken the loader's length."""
+class _UnevenMicroBatches:
+    """Refuses a Lightning Trainer, which calls `set_epoch` on a batch sampler's `sampler` after taking its length."""
 
     def set_epoch(self, epoch: int) -> None:
         raise SettingError(
-            "A Lightning Trainer that make_private does not know of would count each part as a step, and their number "
-            "tells of the samples' private sizes. Give make_private the LightningModule itself, or the loader of a "
-            "DPLightningDataModule. In a loop of your own, drop the call of set_epoch: every draw is new."
+            "A Lightning Trainer that make_private does not know of would count each micro-batch as a step, and "
+            "their number reveals the samples' private sizes. Give make_private the LightningModule itself, or the "
+            "loader of a DPLightningDataModule. In a loop of your own, drop the call of set_epoch: every draw is new."
         )
 
 
 class PoissonBatches(data.Sampler[list[int]]):
-    """Every process draws the same sample and takes an even share, so all agree on the number of batches.
+    """The batch sampler of the private loader.
 
+    Every process draws the same sample and takes an even shard, so all agree on the number of batches.
     A loader's workers read ahead, so each batch's position waits in a queue until the batch is handed over.
     """
 
@@ -163,33 +166,34 @@ class PoissonBatches(data.Sampler[list[int]]):
         self.sample_rate = population.sample_rate
         self.positions: deque[BatchPosition] = deque()
         self.ranks, self._draw, self._seed, self._limit = ranks, draw, seed, limit
-        self._parts: int | None = None  # of every sample, if their number is fixed
-        self.sampler = _UnevenParts() if limit else None
+        self._micro_batches: int | None = None  # of every sample, if their number is fixed
+        self.sampler = _UnevenMicroBatches() if limit else None
 
-    def fix_parts(self, processes: int) -> None:
-        """For a reader that counts parts as steps. Its count, and all that follows it, must not tell of the sizes.
+    def fix_micro_batches(self, processes: int) -> None:
+        """Split every sample into the same number of micro-batches, for a framework that counts them as steps.
 
-        One sample in 10⁹ is too large for so many parts, and they then exceed the limit.
+        Its count, and all that follows from it, must not reveal the samples' sizes. One sample in 10⁹ is too large for
+        that number, and its micro-batches then exceed the limit.
         """
-        if self._limit and not self._parts:
+        if self._limit and not self._micro_batches:
             from scipy.stats import binom
 
             largest = int(binom.isf(1e-9, self.population.size, self.sample_rate))
-            self._parts = max(1, -(-largest // (self._limit * processes)))
+            self._micro_batches = max(1, -(-largest // (self._limit * processes)))
             self.sampler = None
 
     def __len__(self) -> int:
-        """With a limit on the size, the expected number of parts. The true one would tell of the samples' sizes."""
-        own = self.population
-        if self._parts or not self._limit:
-            return own.steps * (self._parts or 1)
+        """The expected number of micro-batches in an epoch. The true one would reveal the samples' sizes."""
+        population = self.population
+        if self._micro_batches or not self._limit:
+            return population.steps * (self._micro_batches or 1)
         from scipy.stats import binom
 
-        # A sample has one part, and one more for each multiple of the limit that it exceeds.
-        full, reach = self._limit * self.ranks.size, own.batch_size + 10 * own.batch_size**0.5 + 10
-        return round(
-            own.steps * (1 + float(binom.sf(np.arange(full, reach, full), own.size, own.sample_rate).sum()))
-        )
+        # A sample has one micro-batch, and one more for each multiple of the limit that it exceeds.
+        full = self._limit * self.ranks.size
+        reach = population.batch_size + 10 * population.batch_size**0.5 + 10
+        chances = binom.sf(np.arange(full, reach, full), population.size, population.sample_rate)
+        return round(population.steps * (1 + float(chances.sum())))
 
     def set_epoch(self, epoch: int) -> None:
         """There is nothing to set: every draw is new."""
@@ -201,19 +205,21 @@ class PoissonBatches(data.Sampler[list[int]]):
         rows = self.population.rows
         for _ in range(self.population.steps):
             draw, sample = self._draw()
-            shares = self._shares(sample)
-            for part, share in enumerate(shares):
-                is_last = part == len(shares) - 1
-                positions.append(BatchPosition(draw, part, is_last, len(share.indices), share.largest_size))
-                own = share.indices if len(share.indices) else np.zeros(1, np.int64)
-                indices = _SeededIndices((own if rows is None else rows[own]).tolist())
-                indices.seed = self._seed("load", draw, part, self.ranks.rank)
+            shards = self._shards(sample)
+            for micro_batch, shard in enumerate(shards):
+                is_last = micro_batch == len(shards) - 1
+                positions.append(
+                    BatchPosition(draw, micro_batch, is_last, len(shard.indices), shard.largest_size)
+                )
+                chosen = shard.indices if len(shard.indices) else np.zeros(1, np.int64)
+                indices = _SeededIndices((chosen if rows is None else rows[chosen]).tolist())
+                indices.seed = self._seed("load", draw, micro_batch, self.ranks.rank)
                 yield indices
 
-    def _shares(self, sample: NDArray[np.int64]) -> list[RankShard]:
-        """The program's loop needs a batch even for an empty sample or part, and gets one row of filler."""
+    def _shards(self, sample: NDArray[np.int64]) -> list[RankShard]:
+        """This rank's shard of each micro-batch. The loop needs a batch even for an empty one: a padding example."""
         limit = self._limit
-        if limit and self._parts:
-            limit = max(limit, -(-len(sample) // (self._parts * self.ranks.size)))
-        shares = split_sample(sample, self.ranks, limit)
-        return shares + [RankShard(sample[:0], 1, 0, True)] * ((self._parts or 1) - len(shares))
+        if limit and self._micro_batches:
+            limit = max(limit, -(-len(sample) // (self._micro_batches * self.ranks.size)))
+        shards = split_sample(sample, self.ranks, limit)
+        return shards + [RankShard(sample[:0], 1, 0, True)] * ((self._micro_batches or 1) - len(shards))

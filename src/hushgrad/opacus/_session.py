@@ -1,4 +1,4 @@
-"""The private step, driven by the program's loop: the loader, the module and the optimizer each do a part of it."""
+"""The private step, driven by the user's loop: the loader, the module and the optimizer each do a part of it."""
 
 import warnings
 from collections.abc import Callable
@@ -87,7 +87,7 @@ class Session:
         self._was_read = True
 
     def announce(self, reading: Reading, handover: Handover | None) -> Any:
-        """The loader has ended, or has a batch. It hands over the result, whose tensors are recorded."""
+        """Close the last batch, and return the next with its tensors recorded. No `handover` ends the reading."""
         unused_twice = self._left_over and self._batch is not None and self._batch.has_gradients
         self._left_over = self.has_gradients
         if self._batch:
@@ -115,7 +115,7 @@ class Session:
     def ordinary(
         self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], has_hooks: bool
     ) -> Any:
-        """A call of the model that is not private. One that `has_hooks` and would train only lacks a batch."""
+        """Call the model without privacy. A call that `has_hooks` and would train only lacks a batch."""
         self.surroundings.before_call(is_private=False)
         trains = self.step.strategy.module.training and torch.is_grad_enabled()
         given = list(leaves((args, kwargs)))
@@ -150,21 +150,20 @@ class Session:
                 raise _CannotReplay from error
 
     def _seeds(self) -> tuple[bytes, bytes]:
-        """For one call of the model: for torch's generators, and for those whose draws all examples share."""
+        """The seeds for one call of the model: of torch's generators, and of those whose draws all examples share."""
         assert self._position
         # A sharded model that skips layers at random must make the same collectives on each rank.
         rank, draw = 0 if self.step.strategy.is_sharded else self.ranks.rank, self._position.draw
         self._calls += 1
-        return self.seed("call", draw, self._position.part, self._calls, rank), self.seed(
-            "shared", draw, self._calls
-        )
+        torch_seed = self.seed("call", draw, self._position.micro_batch, self._calls, rank)
+        return torch_seed, self.seed("shared", draw, self._calls)
 
     def note_evaluation(self) -> None:
-        """The model was called in eval mode or without gradients."""
+        """Note that the model was called in eval mode or without gradients."""
         self._reading.evaluates |= self._position is not None
 
     def _charge(self, costs: list[Phase]) -> None:
-        """Samples beyond the budget are free: no step could have been taken on them."""
+        """Charge for samples that were passed over. Those beyond the budget are free: no step could have used them."""
         ledger, limit = self.accountant._ledger, self.step.limit
         for cost in costs[: None if limit is None else max(0, limit - ledger.steps)]:
             ledger.record(cost, self.step.clipping_norm, False)
@@ -185,6 +184,7 @@ class Session:
 
     @deferred_signals(breakable=True)
     def forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Call the model privately on the current batch."""
         assert self._batch and self._position
         with self.ranks.together():
             self.surroundings.before_call(is_private=True)
@@ -196,8 +196,8 @@ class Session:
                 self.step.prepare()
                 self._replicas.check()
                 name = "the batch (every rank must read the private loader equally often)"
-                self.ranks.require_same({name: [self._position.draw, self._position.part]})
-                if self._position.part == 0:
+                self.ranks.require_same({name: [self._position.draw, self._position.micro_batch]})
+                if self._position.micro_batch == 0:
                     self.model.engine.begin_step()
             return self._batch.forward(args, kwargs, self._seeds())
 
@@ -241,7 +241,7 @@ class Session:
                 batch.close()
 
     def _count_runs_in_weights(self) -> None:
-        """Weights may be loaded after `make_private`, too."""
+        """Count the private runs in any weights that were loaded after `make_private`."""
         self.accountant._found(self._provenance.arrived(self.step.strategy), self._other_data)
 
     def _finish(self, total: ClippedSum) -> None:
@@ -282,12 +282,15 @@ class Session:
                 "as one. Step on every batch, read the private loader for other ends only in eval mode or under "
                 "torch.no_grad(), or plan more epochs from the start."
             )
-        if position.part == 0:
+        if position.micro_batch == 0:
             self._count_runs_in_weights()
             return step.begin()
-        if pending is None or (pending[1].draw, pending[1].part + 1) != (position.draw, position.part):
+        if pending is None or (pending[1].draw, pending[1].micro_batch + 1) != (
+            position.draw,
+            position.micro_batch,
+        ):
             raise HushgradError(
-                "A part of this logical batch was left out. Under BatchMemoryManager, call optimizer.step() for "
+                "A micro-batch of this logical batch was left out. Under BatchMemoryManager, call optimizer.step() for "
                 "every batch."
             )
         return pending[0]

@@ -18,18 +18,22 @@ _CAUSE = (
 
 
 class StrayGradients:
-    """Made as a batch is handed over. What the weights hold by then is left over from earlier steps."""
+    """Detects gradients that appear after it is made, as a batch is handed over. Older ones are from earlier steps."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
-        self._earlier = {id(own): (weakref.ref(own), version(own)) for own in self._gradients()}
+        self._earlier = {
+            id(gradient): (weakref.ref(gradient), version(gradient)) for gradient in self._gradients()
+        }
         self.are_found = False
         # A pass that is after its inputs' gradient, as a generator's is, leaves one on the weights in passing.
         self.may_be_incidental = False
 
     def look(self) -> None:
-        """Before the first private call clears them."""
-        self.are_found |= any(self._is_new(own) and bool(local(own).any()) for own in self._gradients())
+        """Note any new gradients, before the first private call clears them."""
+        self.are_found |= any(
+            self._is_new(gradient) and bool(local(gradient).any()) for gradient in self._gradients()
+        )
 
     def check(self) -> None:
         if self.are_found and not self.may_be_incidental:
@@ -45,8 +49,8 @@ class StrayGradients:
             )
 
     def _gradients(self) -> Iterator[Tensor]:
-        held = (own for group in self._optimizer.param_groups for own in group["params"])
-        return (own.grad for own in held if own.grad is not None)
+        held = (parameter for group in self._optimizer.param_groups for parameter in group["params"])
+        return (parameter.grad for parameter in held if parameter.grad is not None)
 
     def _is_new(self, gradient: Tensor) -> bool:
         reference, writes = self._earlier.get(id(gradient), (lambda: None, 0))

@@ -16,7 +16,7 @@ _TOO_LATE = (
 
 
 class Surroundings:
-    """Lightning and Accelerate put a DDP of their own around the private module, and the step reduces in its place."""
+    """Finds the DDP that Lightning or Accelerate puts around the private module, so that the step reduces instead."""
 
     def __init__(self, step: Step, check_start: Callable[[], None]) -> None:
         self._step, self._strategy, self._check_start = step, step.strategy, check_start
@@ -29,7 +29,7 @@ class Surroundings:
             check_start()
 
     def before_reading(self, is_prepared: bool) -> None:
-        """All processes begin to read a loader, which Accelerate may have prepared."""
+        """Join the framework's process group, if there is one. All processes call it as they begin to read a loader."""
         ranks = self._strategy.ranks
         is_spread = ranks.group is not None
         group = _lightning.replica_group(self._strategy.module, is_spread)
@@ -50,7 +50,7 @@ class Surroundings:
             _lightning.refuse_if_spawned()
         if (outer := active_ddp()) is not None and outer is not self._outer:
             ours = set(map(id, self._strategy.module.parameters()))
-            theirs = {id(own) for own in outer.parameters() if own.requires_grad}
+            theirs = {id(parameter) for parameter in outer.parameters() if parameter.requires_grad}
             if theirs <= ours and outer.process_group.size() == self._strategy.ranks.size:
                 self._outer = outer
             elif is_private and theirs & ours and outer.process_group.size() > 1:
@@ -64,6 +64,6 @@ class Surroundings:
         self._has_trained |= is_private
 
     def release(self) -> None:
-        """The module is an ordinary one from now on."""
+        """Let the DDP around the module reduce gradients again."""
         if self._outer is not None:
             self._outer.require_backward_grad_sync, self._outer = True, None

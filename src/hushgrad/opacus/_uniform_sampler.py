@@ -39,7 +39,7 @@ class UniformWithReplacementSampler(Sampler[list[int]]):
 
 
 class DistributedUniformWithReplacementSampler(UniformWithReplacementSampler):
-    """Each process samples its own part of the indices. With `shuffle`, `set_epoch` deals the parts anew."""
+    """Each process samples its own shard of the indices. With `shuffle`, `set_epoch` deals the shards anew."""
 
     def __init__(
         self,
@@ -55,8 +55,8 @@ class DistributedUniformWithReplacementSampler(UniformWithReplacementSampler):
             raise SettingError("A distributed sampler needs a process group. Call init_process_group first.")
         self.total_size, self.shuffle, self.shuffle_seed = total_size, shuffle, shuffle_seed
         self.rank, self.num_replicas, self.epoch = dist.get_rank(), dist.get_world_size(), 0
-        own = range(self.rank, check_count("total_size", total_size), self.num_replicas)
-        super().__init__(num_samples=len(own), sample_rate=sample_rate, generator=generator, steps=steps)
+        shard = range(self.rank, check_count("total_size", total_size), self.num_replicas)
+        super().__init__(num_samples=len(shard), sample_rate=sample_rate, generator=generator, steps=steps)
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch

@@ -23,14 +23,14 @@ class DPLightningDataModule:
     """`datamodule`, with a `DPDataLoader` to train on. Give that loader to `make_private`."""
 
     def __new__(cls, datamodule: Any, *args: Any, **kwargs: Any) -> "DPLightningDataModule":
-        """A Trainer takes only its own package's kind of module, and calls only the hooks that are overridden."""
+        """Subclass the datamodule's base: a Trainer takes only its package's kind, and calls only overridden hooks."""
         if (base := lightning_base(datamodule, "LightningDataModule")) is None:
             raise SettingError(f"datamodule is a {type(datamodule).__name__}. Give a LightningDataModule.")
         hooks = (
             name for name in _HOOKS if getattr(type(datamodule), name, None) is not getattr(base, name, None)
         )
-        own: type = cls
-        made: DPLightningDataModule = object.__new__(_subclass(own, base, tuple(hooks)))
+        wrapper: type = cls
+        made: DPLightningDataModule = object.__new__(_subclass(wrapper, base, tuple(hooks)))
         return made
 
     def __init__(self, datamodule: Any, generator: torch.Generator | None = None) -> None:
@@ -54,8 +54,8 @@ class DPLightningDataModule:
                 "at 0, and call fit again for other data."
             )
         if self._loader is None:
-            own = self.datamodule.train_dataloader()
-            self._loader = DPDataLoader.from_data_loader(own, generator=self.generator)
+            plain = self.datamodule.train_dataloader()
+            self._loader = DPDataLoader.from_data_loader(plain, generator=self.generator)
             self._loader._find_trainer = lambda: self.trainer
         return self._loader
 
@@ -64,10 +64,12 @@ class DPLightningDataModule:
 
 
 @cache
-def _subclass(own: type, base: type, hooks: tuple[str, ...]) -> Any:
+def _subclass(wrapper: type, base: type, hooks: tuple[str, ...]) -> Any:
     def passed_on(name: str) -> Callable[..., Any]:
         return lambda self, *args, **kwargs: getattr(self.datamodule, name)(*args, **kwargs)
 
     return type(
-        own.__name__, (own, type(base.__name__, (base,), {name: passed_on(name) for name in hooks})), {}
+        wrapper.__name__,
+        (wrapper, type(base.__name__, (base,), {name: passed_on(name) for name in hooks})),
+        {},
     )

@@ -1,4 +1,4 @@
-"""Schedules for the noise multiplier and the bound. Each step is charged for the noise that it had."""
+"""Schedules for the noise multiplier and the clipping norm. Each step is charged for the noise that it had."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
@@ -111,19 +111,19 @@ class LambdaNoise(_Lambda):
 
 
 class ExponentialGradClip(_Exponential):
-    """Multiplies the bound by `gamma` at every epoch."""
+    """Multiplies the clipping norm by `gamma` at every epoch."""
 
     _attribute = "max_grad_norm"
 
 
 class StepGradClip(_Step):
-    """Multiplies the bound by `gamma` once in `step_size` epochs."""
+    """Multiplies the clipping norm by `gamma` once in `step_size` epochs."""
 
     _attribute = "max_grad_norm"
 
 
 class LambdaGradClip(_Lambda):
-    """Sets the bound to its first value times `scheduler_function(epoch)`."""
+    """Sets the clipping norm to its first value times `scheduler_function(epoch)`."""
 
     _attribute = "max_grad_norm"
 

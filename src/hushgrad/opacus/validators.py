@@ -83,7 +83,7 @@ def _fix_layer(
 
 
 class ModuleValidator:
-    """An early look at the layers. The step itself refuses the same faults, however they are written."""
+    """Finds and replaces layers that cannot train privately. The step refuses the same faults, however written."""
 
     # By the layer's exact class. Your validator adds to the built-in checks, and your fixer replaces the built-in one.
     VALIDATORS: ClassVar[dict[type, Callable[..., Any]]] = dict.fromkeys(_KNOWN_LAYERS, _validate_layer)
@@ -121,7 +121,7 @@ class ModuleValidator:
         A BatchNorm that is frozen and in eval mode stays. `num_groups` defaults to gcd(32, channels). Your own
         fixers are given the keywords that were set. Each replacement is logged at INFO.
         """
-        refuse_arguments(options if all(own is _fix_layer for own in cls.FIXERS.values()) else ())
+        refuse_arguments(options if all(fixer is _fix_layer for fixer in cls.FIXERS.values()) else ())
         given = {"num_groups": num_groups, "replace_bn_with_in": replace_bn_with_in}
         options |= {name: value for name, value in given.items() if value}
         _check_options(num_groups, replace_bn_with_in)
@@ -179,7 +179,7 @@ def _registering(table: dict[type, Any], kinds: type | Sequence[type]) -> Callab
 
 
 def _trains(layer: nn.Module) -> bool:
-    return any(own.requires_grad for own in layer.parameters())
+    return any(parameter.requires_grad for parameter in layer.parameters())
 
 
 def _fault(layer: nn.Module) -> str | None:
@@ -212,7 +212,7 @@ def _needs_fix(layer: nn.Module) -> bool:
 
 
 def _fixed(name: str, layer: nn.Module, num_groups: int | None, by_instance: bool) -> nn.Module:
-    """Any layer but a BatchNorm is changed in place, so that its weights stay tied."""
+    """The fixed layer. Any but a BatchNorm is changed in place, so that its weights stay tied."""
     if isinstance(layer, BATCH_NORMS):
         plain = _replacement(name, layer, num_groups, by_instance)
         try:

@@ -1,4 +1,4 @@
-"""TRL's `SFTTrainer` and `DPOTrainer` with differential privacy: fronts on `hushgrad.hf.Trainer`."""
+"""TRL's `SFTTrainer` and `DPOTrainer` with differential privacy, built on `hushgrad.hf.Trainer`."""
 
 from hushgrad._core.extras import require_version as _require
 

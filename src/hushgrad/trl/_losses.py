@@ -19,30 +19,31 @@ _REFERENCE = ("ref_chosen_logps", "ref_rejected_logps")
 
 
 def _logits(model: Any, batch: Mapping[str, Tensor], labels: Tensor) -> tuple[Tensor, Tensor]:
-    """With the labels, lengthened to match: prompt tuning puts tokens of its own first."""
+    """The logits, and the labels padded to their length: prompt tuning puts tokens of its own first."""
     logits = model(**batch, use_cache=False).logits
     return logits, F.pad(labels, (logits.shape[1] - labels.shape[1], 0), value=_IGNORE)
 
 
 def _log_probabilities(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Of every next token, [batch, tokens, vocabulary]; of the labelled one, or 0; and where there is one."""
+    """Log-probabilities of every next token, [batch, tokens, vocabulary], and of the label or 0; and a label mask."""
     following = F.pad(labels[:, 1:], (0, 1), value=_IGNORE)
-    every = F.log_softmax(logits, -1, dtype=torch.promote_types(logits.dtype, torch.float32))
-    own = -F.nll_loss(every.flatten(0, 1), following.flatten(), reduction="none").view(following.shape)
-    return every, own, following != _IGNORE
+    all_logps = F.log_softmax(logits, -1, dtype=torch.promote_types(logits.dtype, torch.float32))
+    label_logps = -F.nll_loss(all_logps.flatten(0, 1), following.flatten(), reduction="none")
+    return all_logps, label_logps.view(following.shape), following != _IGNORE
 
 
 def supervised(config: Any, model: Any, batch: Mapping[str, Tensor]) -> Tensor:
+    """Each example's loss for supervised fine-tuning, [batch]."""
     inputs = {name: value for name, value in batch.items() if name != "labels"}
     logits, labels = _logits(model, inputs, batch["labels"])
     if config.loss_type == "nll":
         return losses.causal_lm(logits, labels, label_smoothing=config.label_smoothing_factor)
-    _, own, labelled = _log_probabilities(logits, labels)
-    return -(own * own.detach().exp()).sum(1) / labelled.sum(1).clamp(min=1)  # "dft"
+    _, label_logps, labelled = _log_probabilities(logits, labels)
+    return -(label_logps * label_logps.detach().exp()).sum(1) / labelled.sum(1).clamp(min=1)  # "dft"
 
 
 def paired(collate: Collate, items: list[Any]) -> dict[str, Tensor]:
-    """TRL puts all the chosen rows first. Here an example's two rows are together, [batch, 2, tokens]."""
+    """Collate so that an example's two rows are together, [batch, 2, tokens]. TRL puts all the chosen rows first."""
     return {
         name: value if name in _REFERENCE else torch.stack(value.chunk(2), 1)
         for name, value in collate(items).items()
@@ -51,7 +52,7 @@ def paired(collate: Collate, items: list[Any]) -> dict[str, Tensor]:
 
 @dataclass(frozen=True)
 class _Pairs:
-    """Each tensor is [batch, 2], with the chosen answer first."""
+    """What the DPO losses are computed from. Each tensor is [batch, 2], with the chosen answer first."""
 
     config: Any
     ratios: Tensor  # the log of the answer's probability over the reference model's
@@ -134,35 +135,36 @@ def _scores(config: Any, ratios: Tensor) -> Tensor:
 
 
 def preference(config: Any, reference: Any, model: Any, batch: Mapping[str, Tensor]) -> Tensor:
+    """Each pair's DPO loss, [batch]."""
     inputs = {name: value.flatten(0, 1) for name, value in batch.items() if name not in _REFERENCE}
     labels = inputs["input_ids"].masked_fill(inputs.pop("completion_mask") == 0, _IGNORE)
     labels = F.pad(labels[:, 1:], (1, 0), value=_IGNORE)
 
     def run(model: Any) -> tuple[Tensor, ...]:
-        every, own, labelled = (
+        all_logps, label_logps, labelled = (
             x.unflatten(0, (-1, 2)) for x in _log_probabilities(*_logits(model, inputs, labels))
         )
-        total = own.sum(2)
+        total = label_logps.sum(2)
         if config.ld_alpha is not None:  # the longer answer's excess counts for less
             beyond = labelled.cumsum(2) > labelled.sum(2, keepdim=True).amin(1, keepdim=True)
-            total = total + (config.ld_alpha - 1) * (own * beyond).sum(2)
-        return total, every, own, labelled
+            total = total + (config.ld_alpha - 1) * (label_logps * beyond).sum(2)
+        return total, all_logps, label_logps, labelled
 
     if config.precompute_ref_log_probs:
         before = torch.stack([batch[name] for name in _REFERENCE], 1)
     else:
         with torch.no_grad(), _as_reference(model, reference) as frozen:
             before = run(frozen)[0]
-    total, every, own, labelled = run(model)
+    total, all_logps, label_logps, labelled = run(model)
     counts, ratios = labelled.sum(2).clamp(min=1), total - before
     lengths = batch["completion_mask"].sum(2).clamp(min=1)
-    pairs = _Pairs(config, ratios, _scores(config, ratios), lengths, own.sum(2) / counts)
+    pairs = _Pairs(config, ratios, _scores(config, ratios), lengths, label_logps.sum(2) / counts)
     weights = config.loss_weights or [1.0] * len(config.loss_type)
     loss = torch.stack(
         [w * PAIR_LOSSES[kind](pairs) for kind, w in zip(config.loss_type, weights, strict=True)]
     ).sum(0)
     if config.use_weighting:  # WPO
-        aligned = (own.detach() - (2 * every.detach()).logsumexp(3)) * labelled
+        aligned = (label_logps.detach() - (2 * all_logps.detach()).logsumexp(3)) * labelled
         loss = loss * (aligned.sum(2) / counts).sum(1).exp()
     return loss
 

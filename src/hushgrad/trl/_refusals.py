@@ -23,7 +23,9 @@ def check_config(args: Any) -> None:
         if getattr(args, name, False):
             raise SettingError(f"{type(args).__name__} has {name}=True. {reason}. Leave it out.")
     kinds = getattr(args, "loss_type", None)
-    for kind in kinds if isinstance(kinds, list) else ():
+    if not isinstance(kinds, list):  # only DPO has a list
+        return
+    for kind in kinds:
         if kind not in PAIR_LOSSES:
             cause = (
                 "sorts the batch, so one example changes the others' losses"

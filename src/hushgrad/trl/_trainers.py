@@ -1,4 +1,4 @@
-"""TRL prepares the model and the data, and evaluates. The loop is `hushgrad.hf`'s, with a loss for each example."""
+"""The private trainers. TRL prepares the model and the data, and evaluates; `hushgrad.hf` runs the loop."""
 
 import inspect
 import warnings
@@ -17,7 +17,7 @@ from hushgrad.trl import _losses, _refusals
 _PERSON = "__hushgrad_person__"
 
 
-class _Front(hf.Trainer):
+class _BaseTrainer(hf.Trainer):
     """What the two trainers share. `stock` is TRL's own class."""
 
     _metrics: dict[str, dict[str, list[float]]]
@@ -52,7 +52,7 @@ class _Front(hf.Trainer):
         if dropped := size - len(rows_of(self.train_dataset)):
             warnings.warn(
                 f"TRL dropped {dropped:,} of {size:,} rows, which have nothing to learn within max_length. They "
-                "count as blanks, so that the report does not tell of them. To learn from them, raise max_length.",
+                "count as empty examples, so the report does not reveal them. To learn from them, raise max_length.",
                 stacklevel=3,
             )
         self._prepared = self.train_dataset
@@ -66,7 +66,7 @@ class _Front(hf.Trainer):
         return super().evaluate(_as_rows(eval_dataset), *others, **options)
 
     def predict(self, *given: Any, **options: Any) -> Any:
-        """TRL would keep the scores for the next log, and they may be of the training data."""
+        """Predict, and drop the scores that TRL would keep for the next log: they may be of the training data."""
         try:
             return super().predict(*given, **options)
         finally:
@@ -76,7 +76,7 @@ class _Front(hf.Trainer):
         """Tell nobody of a run on private data."""
 
 
-class SFTTrainer(_Front, trl.SFTTrainer):  # type: ignore[misc]
+class SFTTrainer(_BaseTrainer, trl.SFTTrainer):  # type: ignore[misc]
     """A private `trl.SFTTrainer`. It takes that one's arguments, and the keywords of `hushgrad.hf.Trainer`."""
 
     def __init__(self, *given: Any, **options: Any) -> None:
@@ -89,7 +89,7 @@ class SFTTrainer(_Front, trl.SFTTrainer):  # type: ignore[misc]
         return "supervised fine-tuning of a language model"
 
 
-class DPOTrainer(_Front, trl.DPOTrainer):  # type: ignore[misc]
+class DPOTrainer(_BaseTrainer, trl.DPOTrainer):  # type: ignore[misc]
     """A private `trl.DPOTrainer`. It takes that one's arguments, and the keywords of `hushgrad.hf.Trainer`.
 
     One example is a prompt with both its answers.

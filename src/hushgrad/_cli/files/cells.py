@@ -1,4 +1,7 @@
-"""From a cell, as a file has it, to a text, a label, a person or a conversation. A refusal follows "line 5"."""
+"""Converts a file's cell to a text, a label, a person or a conversation.
+
+An error's message is written to follow the cell's place, such as "line 5".
+"""
 
 import json
 import math
@@ -40,7 +43,7 @@ def label_of(value: object) -> str:
 
 
 def person_of(value: object) -> str:
-    """Two spellings count as one person, which can only protect them more."""
+    """A person's id, normalised. Two spellings count as one person, which can only protect them more."""
     # Spaces go, and so do the characters that cannot be seen, such as a zero-width space.
     person = "".join(
         c for c in folded(_name(value, "person")) if c != " " and unicodedata.category(c) != "Cf"
@@ -60,7 +63,7 @@ def _name(value: object, role: str) -> str:
 
 
 def turns_of(value: object, role: str = "messages") -> list[dict[str, Any]]:
-    """A table holds them as JSON."""
+    """A conversation's turns, from a list or from the JSON string that a table holds."""
     if isinstance(value, str):
         try:
             value = json.loads(value)

@@ -42,13 +42,12 @@ class Examples:
     unused: list[str]
     places: list[str]
     rows: list[dict[str, Any]]  # from each role to its value
-    named_columns: dict[
-        str, str
-    ]  # those that the user has named, as they did. One row's spelling shows in `columns`
+    # Those that the user has named, in the user's spelling. `columns` shows one row's spelling.
+    named_columns: dict[str, str]
 
     @property
     def has_chats(self) -> bool:
-        """It is the same for all rows."""
+        """Whether the rows hold lists of turns. All rows have the same form."""
         return _has_turns(self.rows[0])
 
 
@@ -62,7 +61,7 @@ def read_examples(
     path, given = Path(path), {role: name for role, name in (columns or {}).items() if name}
     names = ROLES | {role: (folded(name),) for role, name in given.items()}
     try:
-        known = {name for own in names.values() for name in own}
+        known = {name for spellings in names.values() for name in spellings}
         rows = read_rows(path, known, encoding, labelled="classification" in tasks)
         header = list(dict.fromkeys(name for row in rows for name, _ in row.cells))
         found = _find(header, names, given)
@@ -74,10 +73,16 @@ def read_examples(
         _require_one_form(rows, examples)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
-    taken = {name for own in used.values() for name in own}
+    taken = {name for spellings in used.values() for name in spellings}
     unused = [name for name in header if name.strip() and name not in taken]
     return Examples(
-        path, task, {r: own[0] for r, own in used.items()}, unused, [r.place for r in rows], examples, given
+        path,
+        task,
+        {r: spellings[0] for r, spellings in used.items()},
+        unused,
+        [r.place for r in rows],
+        examples,
+        given,
     )
 
 
@@ -97,13 +102,13 @@ def _find(
     if len(set(claimed)) < len(claimed):
         raise InputError(f"one column has two roles. Check {' and '.join(f'--{r}-column' for r in given)}.")
     for role, wanted in names.items():
-        own = [
+        matches = [
             name
             for name in header
             if folded(name) in wanted and (role in given or folded(name) not in claimed)
         ]
-        if own:
-            found[role] = own
+        if matches:
+            found[role] = matches
         elif role in given:
             raise InputError(
                 f"it has no column {given[role]!r}, only {_listed(header)}. Check --{role}-column."
@@ -133,13 +138,13 @@ def _example(row: Row, task: str, columns: Mapping[str, list[str]]) -> dict[str,
     values = {}
     try:
         for role, names in columns.items():
-            own = [value for name, value in row.cells if name in names]
-            if len(own) > 1:
+            candidates = [value for name, value in row.cells if name in names]
+            if len(candidates) > 1:
                 raise InputError(
-                    f"has {len(own)} columns that could be the {role}, among {names}. Name one with "
+                    f"has {len(candidates)} columns that could be the {role}, among {names}. Name one with "
                     f"--{role}-column; its name must occur once."
                 )
-            values[role] = _value(own[0] if own else None, role, task)
+            values[role] = _value(candidates[0] if candidates else None, role, task)
     except InputError as error:
         raise InputError(f"{row.place} {error}") from None
     return values

@@ -1,4 +1,4 @@
-"""From a file to its rows. Blank rows are passed over. Any other is read, or named in a notice, or stops the run."""
+"""Reads a file's rows. Blank rows are skipped. Any other is read, or named in a notice, or stops the run."""
 
 import json
 import re
@@ -19,7 +19,7 @@ _LABEL_THEN_TEXT = re.compile(r"\s*(?:__label__(\S+)|([+-]?\d+))\s+(?!__label__)
 def read_rows(
     path: Path, names: Collection[str], encoding: str | None = None, *, labelled: bool = True
 ) -> list[Row]:
-    """The rows of a CSV, TSV, JSON, JSON Lines, Parquet or text file. Messages leave the file's name to the caller.
+    """The rows of a CSV, TSV, JSON, JSON Lines, Parquet or text file. Errors do not name the file.
 
     Args:
         names: the folded names by which a header is known.
@@ -43,7 +43,7 @@ def read_rows(
 
 
 def read_labels(path: Path, encoding: str | None = None) -> list[str]:
-    """One on each line. A refusal follows the option's name."""
+    """The labels in a file, one on each line. An error's message is written to follow the option's name."""
     try:
         return [label_of(line) for line in _lines(path, encoding or "utf-8") if line.strip()]
     except (OSError, InputError) as error:
@@ -78,12 +78,12 @@ def _from_text(path: Path, lines: list[str], names: Collection[str], labelled: b
     suffix, start = path.suffix.lower(), "".join(line[:100] for _, line in filled[:3])
     is_json = suffix in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\[\s*)?\{\s*"', start)
     if is_json and re.match(r"\s*\[", start):
-        records = parse_json("\n".join(lines), 1)
-        return [_from_record(f"record {number}", record) for number, record in enumerate(records, 1)]
+        entries = parse_json("\n".join(lines), 1)
+        return [_from_object(f"entry {number}", entry) for number, entry in enumerate(entries, 1)]
     for number, line in filled:
         check_length(f"line {number}", len(line))
     if is_json:
-        return [_from_record(f"line {number}", parse_json(line, number)) for number, line in filled]
+        return [_from_object(f"line {number}", parse_json(line, number)) for number, line in filled]
     if header := find_header(filled, names, suffix in (".csv", ".tsv")):
         return list(from_table(path, lines, *header))
     matches = {number: _LABEL_THEN_TEXT.fullmatch(line.rstrip()) for number, line in filled if labelled}
@@ -107,7 +107,7 @@ class _Object(dict[str, Any]):
 
 
 def parse_json(source: str, line: int) -> Any:
-    """Not by pandas, which turns large ids into floats and names no line."""
+    """Parse JSON that begins on `line`. pandas would turn large ids into floats, and name no line in an error."""
     try:
         return json.loads(source, object_pairs_hook=_Object)
     except RecursionError:
@@ -119,11 +119,11 @@ def parse_json(source: str, line: int) -> Any:
         ) from None
 
 
-def _from_record(place: str, record: object) -> Row:
-    if not isinstance(record, dict):
+def _from_object(place: str, entry: object) -> Row:
+    if not isinstance(entry, dict):
         raise InputError(f"{place} is not a JSON object. Give one object for each example.")
-    check_length(place, _length(place, record, 1))
-    return Row(place, record.pairs if isinstance(record, _Object) else list(record.items()))
+    check_length(place, _length(place, entry, 1))
+    return Row(place, entry.pairs if isinstance(entry, _Object) else list(entry.items()))
 
 
 def _length(place: str, value: object, depth: int) -> int:
@@ -132,7 +132,7 @@ def _length(place: str, value: object, depth: int) -> int:
     if depth > DEEPEST:
         raise InputError(f"{place} is nested more than {DEEPEST} levels deep. Flatten it.")
     return sum(
-        _length(place, own, depth + 1) for own in (value.values() if isinstance(value, dict) else value)
+        _length(place, child, depth + 1) for child in (value.values() if isinstance(value, dict) else value)
     )
 
 
@@ -142,5 +142,5 @@ def _from_parquet(path: Path) -> list[Row]:
         table = pandas.read_parquet(path, dtype_backend="pyarrow")
     except ValueError as error:
         raise InputError(f"it is not a Parquet file ({error}). Export it again.") from None
-    records = table.reset_index(drop=not any(table.index.names)).rename(columns=str).to_dict("records")
-    return [_from_record(f"row {number}", record) for number, record in enumerate(records, 1)]
+    entries = table.reset_index(drop=not any(table.index.names)).rename(columns=str).to_dict("records")
+    return [_from_object(f"row {number}", entry) for number, entry in enumerate(entries, 1)]

@@ -1,4 +1,4 @@
-"""CSV and TSV."""
+"""Reads CSV and TSV."""
 
 import csv
 import io
@@ -18,8 +18,10 @@ _LOOKED_AT = 1000
 def find_header(
     filled: list[tuple[int, str]], names: Collection[str], is_table: bool
 ) -> tuple[int, str] | None:
-    """Its line and its delimiter. One known name among several cells makes the first line a header, though in a
-    text file only with tabs. Below a title it takes two.
+    """The header's line number and delimiter, if there is one.
+
+    One known name among several cells makes the first line a header, though in a text file only with tabs. Below a
+    title it takes two.
     """
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))
     filled = [(number, line) for number, line in filled if line.strip(",;\t| ")]
@@ -39,7 +41,7 @@ def find_header(
 
 
 def require_no_table(lines: list[str]) -> None:
-    """Read as plain text, a table's names and numbers would be learnt with its texts."""
+    """Refuse lines that look like a table: read as plain text, its names and numbers would be learnt too."""
     for delimiter in "\t,;|":
         # In prose a space follows a comma or a semicolon, and numbers hold commas.
         mark = re.compile(
@@ -72,7 +74,7 @@ def from_table(path: Path, lines: list[str], start: int, delimiter: str) -> Iter
         check_length(f"the row from line {line}", sum(map(len, cells)))
         spanned = "".join(cells).count("\n") + 1
         if min(spanned, named) > 1 and all(
-            own.count(delimiter) >= named - 1 for own in lines[line - 1 : line - 1 + spanned]
+            text.count(delimiter) >= named - 1 for text in lines[line - 1 : line - 1 + spanned]
         ):
             print(
                 f"{path}: the quoted text from line {line} holds lines that look like rows, and is read as one "
@@ -83,10 +85,10 @@ def from_table(path: Path, lines: list[str], start: int, delimiter: str) -> Iter
 
 
 def _unambiguous(lines: list[str], start: int, delimiter: str) -> list[tuple[int, list[str]]]:
-    """Spreadsheets quote cells, and many scripts do not, least of all in a TSV file.
+    """The rows, unless they depend on whether quotes enclose cells.
 
-    So each line is also read by itself. Where both readings work they agree, or the file is refused, so that
-    no row decides how another is read.
+    Spreadsheets quote cells, and many scripts do not, so each line is also read by itself. Where both readings work
+    they must agree, so that no row decides how another is read.
     """
     try:
         rows = _split(lines, start, {"delimiter": delimiter})
@@ -136,7 +138,7 @@ def _split(lines: list[str], start: int, dialect: dict[str, Any]) -> list[tuple[
 
 
 def _located(text: str, start: int, dialect: dict[str, Any], error: Exception) -> InputError:
-    """pandas names no line for a stray quote, and counts rows for the rest, so its own parser is asked."""
+    """The error, with its line from the csv module. pandas names none for a stray quote, and else counts rows."""
     reader, line, width = csv.reader(io.StringIO(text), strict=True, **dialect), start, 0
     try:
         for cells in reader:

@@ -12,7 +12,7 @@ from hushgrad._storage.checkpoint import restored_selection, stored_selection
 
 @dataclass(frozen=True)
 class Choice:
-    """All of it may be published. A run from before sizes were noised has the exact one, and no `selection`."""
+    """The noised size and the labels, which may be published. An output folder of format 1 has the exact size."""
 
     size: int
     labels: list[str]
@@ -22,7 +22,7 @@ class Choice:
     def drawn(
         cls, options: Options, size: int, given: list[str], counts: Counter[str] | None, keys: Keys | None
     ) -> "Choice":
-        """With `counts`, the labels are selected from them. A dry run has no `keys`, and so draws no noise."""
+        """Noise the size, and select the labels from any `counts`. A dry run has no `keys`, and so draws no noise."""
         selection = Selection.within(options.epsilon)
         size = selection.noised_size(size, keys) if keys else max(size, selection.least_size)
         if counts is None:

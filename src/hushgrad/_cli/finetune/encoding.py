@@ -1,4 +1,4 @@
-"""From an example to tensors. Each is encoded alone, and is cut and never split, so that it stays one unit."""
+"""Turns examples into tensors. Each is encoded alone, and truncated but never split, so that it stays one unit."""
 
 import os
 from collections.abc import Sequence
@@ -26,13 +26,13 @@ class Encoded:
     """A file's items, and counts that have no noise and so must not be saved."""
 
     items: list[Item]
-    cut: int
+    truncated: int
     unlearnt: int  # of those, with nothing left to learn
 
 
 @dataclass(frozen=True)
 class Encoder:
-    """An item has `input_ids` and `labels`, [tokens]; a preference's are [tokens, 2], with the chosen side first."""
+    """Makes items with `input_ids` and `labels`, [tokens]. A preference's are [tokens, 2], the chosen side first."""
 
     tokenizer: Any
     max_length: int
@@ -41,20 +41,20 @@ class Encoder:
     knows_all_labels: bool = True  # if not, a held-out row with another label counts as a wrong answer
 
     def encode(self, examples: Examples) -> Encoded:
-        items, cut = [], 0
+        items, truncated = [], 0
         for place, row in zip(examples.places, examples.rows, strict=True):
             try:
                 item, length = self._item(examples.task, row)
             except InputError as error:
                 raise InputError(f"{examples.path}: {place} {error}") from None
             items.append(item)
-            cut += length > self.max_length
+            truncated += length > self.max_length
         unlearnt = sum(not (item["labels"][1:] != IGNORE).any() for item in items if "labels" in item)
         if unlearnt == len(items):
             raise InputError(
                 f"{examples.path}: no answer begins within {self.max_length} tokens. Raise --max-length."
             )
-        return Encoded(items, cut, unlearnt)
+        return Encoded(items, truncated, unlearnt)
 
     def made_up(self, task: str) -> Item:
         """An item of the greatest length, which owes nothing to the data."""
@@ -75,13 +75,15 @@ class Encoder:
         }
 
     def _item(self, task: str, row: dict[str, Any]) -> tuple[Item, int]:
-        """With its length before the cut."""
+        """The row's item, and its length before truncation."""
         if task == "classification":
             return self._labelled(row["text"], row["label"])
         if task == "preference":
             sides = [self._answered(row.get("prompt", ""), row[side]) for side in ("chosen", "rejected")]
             pair = self.collate(list(map(self._tensors, sides)))
-            return {name: own.T.contiguous() for name, own in pair.items()}, max(len(ids) for ids, _ in sides)
+            return {name: tensor.T.contiguous() for name, tensor in pair.items()}, max(
+                len(ids) for ids, _ in sides
+            )
         if task == "chat":
             tokens = self._chat(row["messages"], 0)
         else:
@@ -94,11 +96,11 @@ class Encoder:
                 f"has the label {label!r}, not one of {list(self.labels[:20])}. Mend it, or check --labels."
             )
         ids = self.tokenizer(text)["input_ids"] or [self.tokenizer.pad_token_id]
-        if (length := len(ids)) > self.max_length:  # the tokenizer's own cut keeps its closing token
+        if (length := len(ids)) > self.max_length:  # the tokenizer's truncation keeps its closing token
             ids = self.tokenizer(text, truncation=True, max_length=self.max_length)["input_ids"]
-        own = torch.tensor(ids)
+        input_ids = torch.tensor(ids)
         number = torch.tensor(self.labels.index(label) if label in self.labels else IGNORE)
-        return {"input_ids": own, "attention_mask": torch.ones_like(own), "label": number}, length
+        return {"input_ids": input_ids, "attention_mask": torch.ones_like(input_ids), "label": number}, length
 
     def _tensors(self, tokens: _Tokens) -> Item:
         ids, learnt = (torch.tensor(part[: self.max_length]) for part in tokens)

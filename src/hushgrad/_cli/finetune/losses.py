@@ -21,11 +21,10 @@ class Objective:
     """What a task minimises and measures."""
 
     loss: Callable[[Any, Item], Tensor]  # [batch]
-    measure: Callable[
-        [Any, Item], Tensor
-    ]  # [batch, 2]: the score is the first column's sum over the second's
+    # [batch, 2]: the score is the first column's sum over the second's.
+    measure: Callable[[Any, Item], Tensor]
     score: str  # its format
-    max_loss: float  # where the private loss is clipped
+    max_loss: float  # the cap on each loss in the published mean
 
 
 def objective_for(task: str, classes: int) -> Objective:
@@ -67,7 +66,7 @@ def _summed_loss(model: Any, batch: Item) -> Tensor:
 
 
 def log_likelihoods(model: Any, batch: Item) -> Tensor:
-    """Of the chosen and the rejected answer, [batch, 2]."""
+    """The log-likelihoods of the chosen and the rejected answer, [batch, 2]."""
     sides = {name: batch[name].transpose(1, 2).flatten(0, 1) for name in ("input_ids", "labels")}
     return -_summed_loss(model, sides)[:, 0].view(-1, 2)
 

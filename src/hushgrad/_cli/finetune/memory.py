@@ -1,4 +1,4 @@
-"""The size of a micro-batch. It comes from made-up input, as one that followed the data would tell of it."""
+"""Chooses the micro-batch size from made-up input, since a size that followed the data would reveal it."""
 
 from collections.abc import Callable
 from functools import partial
@@ -13,8 +13,8 @@ from hushgrad._core.errors import SettingError
 from hushgrad._torch.devices import free_bytes
 from hushgrad._training import step_bytes
 
-# A pass holds its activations, and beside them the records, which are no larger.
-_WITH_RECORDS = 2
+# A pass holds its activations, and beside them the per-example gradient factors, which are no larger.
+_WITH_FACTORS = 2
 # The rest is for one layer's temporary values, and for the allocator.
 _SHARE = 0.7
 # Larger ones are no faster.
@@ -22,7 +22,7 @@ _MOST_ROWS = {"cpu": 64, "cuda": 512}
 
 
 def checkpoint_blocks(model: Any) -> None:
-    """transformers' own switch works only in training mode, which would turn dropout on."""
+    """Checkpoint each layer's activations. transformers' switch needs training mode, which would turn dropout on."""
     for block in blocks_of(model):
         block.forward = partial(checkpoint, block.forward, use_reentrant=False)
 
@@ -35,7 +35,7 @@ def row_bytes(run_on: Callable[[int], object]) -> int:
 
 def micro_batch_size(model: Any, one_row: int, rows: int, processes: Processes, recompute: bool) -> int:
     """How many units of `rows` rows fit on every process, if a row's activations take `one_row` bytes at a time."""
-    each = rows * _WITH_RECORDS * one_row
+    each = rows * _WITH_FACTORS * one_row
     reshard(model)
     # With recompute, the micro-batch's own sum takes the place of the whole one, and is sharded.
     needed = step_bytes(model.parameters(), whole_sums=not recompute)

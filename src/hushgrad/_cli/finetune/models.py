@@ -60,7 +60,7 @@ def longest(model: Any, tokenizer: Any, wanted: int | None) -> int:
 
 
 def load_language_model(name: str, **options: Any) -> Any:
-    """An adapter is merged into its base."""
+    """Load a causal language model. An adapter is merged into its base."""
     if is_adapter(name):
         base = load_language_model(_pretrained(peft.PeftConfig, name).base_model_name_or_path, **options)
         merged = peft.PeftModel.from_pretrained(base, name).merge_and_unload().requires_grad_()
@@ -113,7 +113,7 @@ def build(name: str, tokenizer: Any, labels: Sequence[str], rank: int | None, ea
 def _classifier(
     name: str, tokenizer: Any, labels: Sequence[str], options: dict[str, Any]
 ) -> tuple[Any, list[str]]:
-    """With the names of the modules that are new, and so must train."""
+    """The classifier, and the names of the modules that are new and so must train."""
     if is_adapter(name):
         raise SettingError(
             f"--model {name} is an adapter. For a classifier, give a whole model, such as its base."
@@ -131,11 +131,11 @@ def _classifier(
     )
     # PEFT trains a head by one of these two names anyway.
     new = {key.rpartition(".")[0] for key in found["missing_keys"]}
-    return model, sorted(own for own in new if own.partition(".")[0] not in ("classifier", "score"))
+    return model, sorted(module for module in new if module.partition(".")[0] not in ("classifier", "score"))
 
 
 def narrow_frozen(model: Any) -> None:
-    """Autocast would otherwise round the frozen matrices again in every pass."""
+    """Store the frozen matrices in bf16, which autocast would otherwise round again in every pass."""
     for module in model.modules():
         if isinstance(module, nn.Linear | Conv1D):
             for parameter in module.parameters():

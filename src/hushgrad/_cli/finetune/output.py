@@ -21,13 +21,13 @@ _FORMAT = 2
 
 
 def model_identity(model: str) -> dict[str, Any]:
-    """A local model's path may hold a user's name, so only its digest is published."""
+    """The base model as it is published. A local path may hold a user's name, so only its digest is given."""
     digest = hashlib.sha256(os.fsencode(model)).hexdigest()[:16] if os.path.isabs(model) else None
     return {"model": public_name(model), "model_path_digest": digest}
 
 
 def _from_format_1(run: dict[str, Any]) -> dict[str, Any]:
-    """Its size is exact, and its columns are spelt as in the file, so they cannot be compared with the options."""
+    """Migrate a run of format 1. Its size is exact, and its columns, spelt as in the file, cannot be compared."""
     del run["columns"]
     return run | model_identity(run["model"]) | {"selection": None}
 
@@ -71,7 +71,7 @@ def check(folder: Path, run: Mapping[str, Any]) -> None:
 
 @contextmanager
 def claimed(folder: Path, run: Mapping[str, Any]) -> Iterator[None]:
-    """Two commands that went on from one checkpoint would each spend the rest of ε."""
+    """Lock the folder for this run. Two commands that went on from one checkpoint would each spend the rest of ε."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock = filelock.FileLock(folder / _LOCK).acquire(blocking=False)
@@ -93,7 +93,7 @@ def claimed(folder: Path, run: Mapping[str, Any]) -> Iterator[None]:
 
 
 def write(folder: Path, model: Any, tokenizer: Any, run: Mapping[str, Any], report: Report) -> None:
-    """The card comes last, and so shows that the run is finished."""
+    """Save the model, the tokenizer, the report and the card. The card comes last, and marks the run as finished."""
     (folder / "README.md").unlink(missing_ok=True)  # PEFT would edit it
     with beside_model(folder, report):
         model.save_pretrained(folder)
@@ -103,7 +103,7 @@ def write(folder: Path, model: Any, tokenizer: Any, run: Mapping[str, Any], repo
 
 
 def _card(run: Mapping[str, Any], report: Report, is_adapter: bool) -> str:
-    """Users' words stand only in JSON strings, within the header or an indented block, where they stay text."""
+    """The model card. Users' words stand only in JSON strings, in the header or an indented block, and stay text."""
     pipeline = "text-classification" if run["task"] == "classification" else "text-generation"
     header = {
         "library_name": "peft" if is_adapter else "transformers",

@@ -120,7 +120,7 @@ class Job:
         }
 
     def description(self) -> dict[str, str | None]:
-        """For the report."""
+        """The keywords for `Report.describe`."""
         is_unpaid = self.labels and not (self.options.labels or self.choice.selection)
         caveat = ". The label names come from the data, and ε does not cover them." if is_unpaid else ""
         return {
@@ -133,6 +133,7 @@ class Job:
         }
 
     def shown(self, trainer: Any, encoded: Encoded, max_length: int, machine: str) -> str:
+        """The plan, as the command prints it before training."""
         options, settings, train, selection = self.options, self.settings, self.train, self.choice.selection
         columns = ", ".join(
             f"{role} from {name!r}" for role, name in train.columns.items() if role != "person"
@@ -158,9 +159,10 @@ class Job:
             "unused columns": _some(list(map(repr, train.unused))),
             "labels": self.labels and f"{_some(list(map(repr, self.labels)))} ({source})",
             "left out": self.left_out
-            and f"{self.left_out.total():,} rows whose labels are too rare to publish (not saved; see --labels): "
+            and f"{self.left_out.total():,} rows whose labels are too rare to publish (shown only here; see --labels): "
             + _some([f"{label!r} ({count:,})" for label, count in self.left_out.most_common()]),
-            "cut": f"{encoded.cut:,} of {len(train.rows):,} rows, to {max_length} tokens{unlearnt} (not saved)",
+            "length": f"{encoded.truncated:,} of {len(train.rows):,} rows were truncated to {max_length} tokens"
+            + unlearnt,
             "trains": f"LoRA of rank {self.rank} on every linear layer"
             if self.rank
             else "all but the embeddings",
@@ -175,7 +177,7 @@ class Job:
             + f", together with {earlier} earlier run{'s' * (earlier > 1)}" * bool(earlier),
             "delta": f"{settings.delta:.3g}",
             "learning rate": f"{settings.learning_rate:g} at its peak",
-            "clipping bound": f"{settings.max_norm:g}"
+            "clipping norm": f"{settings.max_norm:g}"
             if settings.max_norm
             else "adaptive: it follows the median norm",
             "machine": machine,
@@ -188,7 +190,7 @@ def _some(names: list[str]) -> str:
 
 
 def _choice(options: Options, size: int, given: list[str], counts: Counter[str] | None) -> Choice:
-    """The one that the output folder holds, or else a new one."""
+    """The choice that the output folder holds, or else a new one."""
     if stored := output.stored_run(options.output):
         choice = Choice.restored(stored)
         return choice if choice.selection else replace(choice, size=size)

@@ -18,14 +18,14 @@ from hushgrad._distributed import Ranks
 from hushgrad._torch.devices import to_device
 
 
-def own_device() -> torch.device:
+def local_device() -> torch.device:
     if not torch.cuda.is_available():
         return torch.device("cpu")
     return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
 
 
 def has_bf16(device: torch.device) -> bool:
-    """In hardware: an emulation would be slower than fp32."""
+    """Whether the device has bf16 in hardware. An emulation would be slower than fp32."""
     if device.type == "cuda":
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
@@ -69,10 +69,10 @@ class Processes:
         order = sorted(range(len(items)), key=lambda index: len(items[index]["input_ids"]))
         found = torch.zeros(len(items), 2, dtype=torch.float64, device=self.device)
         for start in range(0, len(items), size * self.ranks.size):
-            own = order[start : start + size * self.ranks.size][self.ranks.rank :: self.ranks.size]
-            # Under FSDP2 every process must join every pass, so one with no share runs the first item.
-            batch = to_device(collate([items[index] for index in own or [0]]), self.device)
-            found[own] = function(model, batch)[: len(own)].double()
+            shard = order[start : start + size * self.ranks.size][self.ranks.rank :: self.ranks.size]
+            # Under FSDP2 every process must join every pass, so one with an empty shard runs the first item.
+            batch = to_device(collate([items[index] for index in shard or [0]]), self.device)
+            found[shard] = function(model, batch)[: len(shard)].double()
         reshard(model)
         if self.layout:
             dist.all_reduce(found)
@@ -85,14 +85,15 @@ def blocks_of(model: nn.Module) -> list[nn.Module]:
 
 
 def reshard(model: Any) -> None:
-    """FSDP2's root keeps its parameters gathered for a backward pass, even if none is coming."""
+    """Reshard FSDP2's root, which keeps its parameters gathered for a backward pass even if none is coming."""
     if isinstance(model, FSDPModule):
         model.reshard()
 
 
 @contextmanager
 def joined(layout: str | None) -> Iterator[Processes]:
-    device = own_device()
+    """Join torchrun's process group, if this process was started by it."""
+    device = local_device()
     if not dist.is_torchelastic_launched():
         if layout:
             raise SettingError(

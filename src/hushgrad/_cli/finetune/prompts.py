@@ -1,4 +1,4 @@
-"""Keeping the training file's prompts out of a synthetic file, into which `generate` copies its prompts."""
+"""Keeps the training file's prompts out of a synthetic file, into which `generate` copies its prompts."""
 
 import hashlib
 import json
@@ -19,13 +19,13 @@ _ANSWERS = {name for role in ("completion", "chosen", "rejected") for name in RO
 
 
 def note_training_file(folder: Path, train: Examples, encoding: str | None) -> None:
-    """Its path stays on this machine. A digest of its rows, kept anywhere, would tell who is in it."""
+    """Note the training file's path on this machine only. A digest of its rows would tell who is in it."""
     note = {"path": os.path.abspath(train.path), "task": train.task, "columns": train.named_columns}
     notes.write("data", _name(folder), {"format": 1, **note, "encoding": encoding})
 
 
 def require_public(prompts: Examples, folder: Path) -> None:
-    """By comparison with the training file; or, where that is out of reach, by the answers beside the prompts."""
+    """Refuse prompts from the training file; or, where that is out of reach, prompts with answers beside them."""
     if (train := _training_file(folder)) is None:
         is_private = any(folded(name) in _ANSWERS for name in prompts.unused)
         cause = "has answers beside its prompts, as the training file had"

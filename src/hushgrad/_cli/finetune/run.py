@@ -31,7 +31,7 @@ from hushgrad._training.adapters import frozen_base, leaving_out
 
 
 def finetune(options: Options, train: Examples, held_out: Examples | None) -> bool:
-    """False if SIGTERM has stopped the run before its end."""
+    """Train and save a model. Return False if SIGTERM has stopped the run before its end."""
     with joined(options.layout) as processes, contextlib.ExitStack() as stack:
         run = Run(Job.of(options, train, processes.ranks), held_out, processes)
         processes.say(run.plan)
@@ -79,7 +79,9 @@ class Run(PrivateTrainer):
         self._frozen = frozen_base(model)
         self._micro = self._fit_in_memory()
         loss = under_autocast(self._objective.loss, bf16)
-        self._adam = FusedAdam([own for own in model.parameters() if own.requires_grad], betas=BETAS)
+        self._adam = FusedAdam(
+            [parameter for parameter in model.parameters() if parameter.requires_grad], betas=BETAS
+        )
         dataset = (
             PerPerson(self._items, job.owners, max_rows=job.max_rows or 1) if job.owners else self._items
         )
@@ -165,10 +167,12 @@ class Run(PrivateTrainer):
             yield result
 
     def export(self) -> None:
-        """The trained weights go into a fresh model, whose others were neither rounded nor sharded."""
+        """Write the output folder, from a fresh model whose frozen weights were neither rounded nor sharded."""
         job, folder, ranks = self._job, self._job.options.output, self._processes.ranks
-        trained = {name: own.detach() for name, own in self._model.named_parameters() if own.requires_grad}
-        weights = {name: _whole(own).cpu() for name, own in trained.items()}
+        trained = {
+            name: weight.detach() for name, weight in self._model.named_parameters() if weight.requires_grad
+        }
+        weights = {name: _whole(weight).cpu() for name, weight in trained.items()}
         with ranks.together():
             if ranks.rank == 0:
                 # The one that encoded the data keeps the settings of its last call.

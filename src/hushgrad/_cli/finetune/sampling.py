@@ -15,7 +15,7 @@ from tqdm.auto import tqdm
 from hushgrad._cli.files import Examples, InputError
 from hushgrad._cli.finetune import models, output
 from hushgrad._cli.finetune.encoding import Turns, as_turns, render, start_token
-from hushgrad._cli.finetune.processes import has_bf16, own_device
+from hushgrad._cli.finetune.processes import has_bf16, local_device
 from hushgrad._cli.finetune.prompts import require_public
 from hushgrad._core.errors import SettingError, check_number
 from hushgrad._storage.report import REPORT_FILE
@@ -72,17 +72,17 @@ def generate(options: Sampling, prompts: Examples | None) -> None:
     with file, seeded(seed, sampler.model.device), tqdm(total=each * len(given), unit="sample") as bar:
         while batch := list(itertools.islice(waiting, options.batch_size)):
             file.writelines(
-                json.dumps(record, ensure_ascii=False) + "\n" for record in sampler.records(batch)
+                json.dumps(sample, ensure_ascii=False) + "\n" for sample in sampler.samples(batch)
             )
             bar.update(len(batch))
     print(f"wrote {each * len(given):,} samples to {options.output}")
 
 
 class _Sampler:
-    """Writes records in the form that the model was trained on. A prompt is a string or a list of turns."""
+    """Writes samples in the form that the model was trained on. A prompt is a string or a list of turns."""
 
     def __init__(self, options: Sampling, run: dict[str, Any] | None) -> None:
-        self._options, device = options, own_device()
+        self._options, device = options, local_device()
         self._tokenizer = tokenizer = models.load_tokenizer(options.model, causal=True)
         model = models.load_language_model(options.model, dtype=torch.float32)
         self.model = model.to(device, torch.bfloat16 if device.type == "cuda" and has_bf16(device) else None)
@@ -110,7 +110,7 @@ class _Sampler:
                 raise InputError(f"{prompts.path}: {place} {error}") from None
             yield prompt
 
-    def records(self, prompts: Sequence[str | Turns]) -> Iterator[dict[str, Any]]:
+    def samples(self, prompts: Sequence[str | Turns]) -> Iterator[dict[str, Any]]:
         if self.is_chat and not prompts[0]:
             opening = render(self._tokenizer, as_turns(_MARK, "user")).partition(_MARK)[0]
             asked = self._continued([self._tokens(opening)] * len(prompts))

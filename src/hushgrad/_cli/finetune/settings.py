@@ -52,12 +52,12 @@ class Settings:
     batch_size: int
     epochs: float
     learning_rate: float
-    max_norm: float | None  # None for an adaptive bound
+    max_norm: float | None  # None for an adaptive clipping norm
     delta: float
 
 
 def settle(options: Options, size: int) -> Settings:
-    """For `size` units of privacy. docs/finetuning.md gives the runs behind these rules."""
+    """Fill in the defaults for `size` units of privacy. docs/finetuning.md gives the runs behind these rules."""
     usual = round(4.6 * math.sqrt(size) * (3 / options.epsilon) ** 0.1)
     batch_size = max(1, min(options.batch_size or usual, size))
     rate = 8e-3 / (5 if options.whole_model else 1)
@@ -75,6 +75,6 @@ def delta_for(options: Options, size: int) -> float:
 
 
 def rate_factor(step: int, steps: int) -> float:
-    """For the step that follows `step` others: a linear rise and then a linear fall, with neither end at zero."""
+    """The learning rate's factor after `step` steps: a linear rise, then a linear fall, with neither end at zero."""
     rising = max(1, round(_WARM_UP * steps))
     return min((step + 1) / rising, (steps - step) / (steps - rising + 1))

@@ -1,4 +1,4 @@
-"""Logical batches, cut into parts that fit in memory."""
+"""Logical batches, split into micro-batches that fit in memory."""
 
 from typing import Any
 
@@ -15,16 +15,16 @@ __all__ = ["BatchMemoryManager", "wrap_data_loader"]
 def wrap_data_loader(
     *, data_loader: "DataLoader[Any]", max_batch_size: int, optimizer: DPOptimizer
 ) -> "DataLoader[Any]":
-    """A loader of parts of at most `max_batch_size` examples. The weights move at a batch's last part."""
+    """A loader of micro-batches of at most `max_batch_size` examples. The weights move after a batch's last one."""
     optimizer = unwrapped(optimizer)
     session = optimizer._session if isinstance(optimizer, DPOptimizer) else None
     if not (session and isinstance(data_loader, DPDataLoader) and data_loader._source is session):
         raise SettingError("Give the data_loader and the optimizer that one call of make_private returned.")
     limit = check_count("max_batch_size", max_batch_size)
-    own = private_loader(data_loader, session, session.population, limit)
+    loader = private_loader(data_loader, session, session.population, limit)
     module = session.step.strategy.module
-    own._find_trainer = lambda: trainer_of(module) or data_loader._find_trainer()
-    return own
+    loader._find_trainer = lambda: trainer_of(module) or data_loader._find_trainer()
+    return loader
 
 
 class BatchMemoryManager:

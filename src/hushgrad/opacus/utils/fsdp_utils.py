@@ -29,11 +29,11 @@ def FSDP2Wrapper(
     uses = _uses(model)
     units = {layer: precise for layer in model.modules() if isinstance(layer, kinds)}
     units |= {block: policy for block in _blocks(model) if block not in units}
-    for unit, own_policy in units.items():
-        own = _uses(unit)
+    for unit, unit_policy in units.items():
+        unit_uses = _uses(unit)
         # A weight that is tied to one outside the unit has to stay with the whole.
-        if unit is not model and own and all(uses[key] == count for key, count in own.items()):
-            fully_shard(unit, mp_policy=own_policy)
+        if unit is not model and unit_uses and all(uses[key] == count for key, count in unit_uses.items()):
+            fully_shard(unit, mp_policy=unit_policy)
             uses = _uses(model)
     fully_shard(model, mp_policy=policy)
     return model

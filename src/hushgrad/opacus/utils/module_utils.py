@@ -20,7 +20,7 @@ __all__ = [
 
 def requires_grad(module: nn.Module, *, recurse: bool = False) -> bool:
     """Whether a parameter of the module's own trains, or with `recurse` any within it."""
-    return True in (own.requires_grad for own in module.parameters(recurse))
+    return any(parameter.requires_grad for parameter in module.parameters(recurse))
 
 
 def has_trainable_params(module: nn.Module) -> bool:
@@ -41,7 +41,7 @@ def trainable_parameters(module: nn.Module) -> Iterator[tuple[str, nn.Parameter]
 
 
 def clone_module(module: nn.Module) -> nn.Module:
-    """A copy of a private module is an ordinary one."""
+    """A deep copy. That of a private module is an ordinary one."""
     return copy.deepcopy(module)
 
 
@@ -50,7 +50,7 @@ def get_submodule(module: nn.Module, target: str) -> nn.Module:
 
 
 def are_state_dict_equal(sd1: Mapping[str, Tensor], sd2: Mapping[str, Tensor]) -> bool:
-    """Up to rounding."""
+    """Whether two states have the same keys and, up to rounding, the same values."""
     return sd1.keys() == sd2.keys() and all(
-        own.shape == sd2[key].shape and torch.allclose(own, sd2[key]) for key, own in sd1.items()
+        tensor.shape == sd2[key].shape and torch.allclose(tensor, sd2[key]) for key, tensor in sd1.items()
     )

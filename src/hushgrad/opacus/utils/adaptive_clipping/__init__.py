@@ -1,4 +1,4 @@
-"""The engine whose bound follows a quantile of the gradients' norms."""
+"""The engine whose clipping norm follows a quantile of the gradients' norms."""
 
 from hushgrad.opacus.utils.adaptive_clipping.adaptive_clipping_utils import PrivacyEngineAdaptiveClipping
 
