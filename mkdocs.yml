@@ -7,6 +7,7 @@ nav:
       - Tutorial: tutorial.md
       - Choosing settings: choosing-settings.md
       - Fine-tuning with one command: finetuning.md
+      - Files, chats and samples: data-files.md
       - Coming from Opacus: opacus.md
       - Hugging Face and TRL: hugging-face.md
       - Examples and recipes: recipes.md

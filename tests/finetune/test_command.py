@@ -1,4 +1,4 @@
-"""`hushgrad finetune` and `hushgrad generate`, on tiny models that are built here."""
+"""`hushgrad finetune`, on tiny models that are built here."""
 
 import json
 import math
@@ -8,7 +8,6 @@ import subprocess
 import sys
 
 import filelock
-import peft
 import pytest
 import torch
 import torch.nn.functional as F
@@ -20,16 +19,11 @@ from support.command import CHAT, FORMS, QUICK, SAID, fields
 from support.paths import paths
 from support.ranks import environment
 
-from hushgrad._cli.files import read_examples
-from hushgrad._cli.finetune import Encoder, memory, run
+from hushgrad._cli.finetune import memory, run
 
 
 def held_out(out):
     return [float(figure) for figure in re.findall(r"held-out \D+([\d.]+)", out)]
-
-
-def lines(path):
-    return [json.loads(line) for line in path.read_text("utf-8").splitlines()]
 
 
 def test_a_classifier_learns_with_the_defaults_and_loads_with_transformers(hushgrad, runs, tmp_path):
@@ -56,9 +50,7 @@ def test_a_classifier_learns_with_the_defaults_and_loads_with_transformers(hushg
     assert "is a classifier" in hushgrad("generate --model out --output samples.jsonl")[2]
 
 
-def test_a_chat_model_learns_per_person_resumes_and_answers(
-    hushgrad, runs, exact_size, tmp_path, monkeypatch
-):
+def test_a_chat_model_learns_per_person_and_resumes(hushgrad, runs, exact_size, tmp_path, monkeypatch):
     command = f"{CHAT} {QUICK} --epochs 3 --person-column who --eval-data chat.jsonl --learning-rate 0.05"
     status, out, _ = hushgrad(command.replace("output out", "output whole"))
     before, after = held_out(out)
@@ -90,28 +82,6 @@ def test_a_chat_model_learns_per_person_resumes_and_answers(
     )
     torch.testing.assert_close(*(load_file(f"{name}/adapter_model.safetensors") for name in ("out", "whole")))
     assert json.loads((tmp_path / "out/privacy_report.json").read_text("utf-8"))["unit"] == "person"
-
-    (tmp_path / "prompts.txt").write_text("bad\nbad c d e\n")
-    assert hushgrad("generate --model out --prompts prompts.txt --output a.jsonl --temperature 0")[0] == 0
-    model, tokenizer = peft.AutoPeftModelForCausalLM.from_pretrained("out"), chats.tokenizer()
-    for prompt, sample in zip(["bad", "bad c d e"], lines(tmp_path / "a.jsonl"), strict=True):
-        ids = tokenizer.apply_chat_template(
-            chats.turns(prompt), add_generation_prompt=True, return_tensors="pt"
-        )
-        written = model.generate(**ids, max_length=25, do_sample=False)[0, ids["input_ids"].shape[1] :]
-        wanted = tokenizer.decode(written, skip_special_tokens=True)
-        assert sample["messages"][0] == chats.turns(prompt)[0] and sample["messages"][1][
-            "content"
-        ].startswith(wanted)
-    for name in "bc":
-        assert (
-            hushgrad(f"generate --model out --output {name}.jsonl --samples 5 --seed 1 --max-new-tokens 4")[0]
-            == 0
-        )
-    assert (
-        lines(tmp_path / "b.jsonl") == lines(tmp_path / "c.jsonl") and len(lines(tmp_path / "b.jsonl")) == 5
-    )
-    assert "exists" in hushgrad("generate --model out --output b.jsonl")[2]
 
 
 def log_likelihood(model, prompt, answer):
@@ -162,8 +132,6 @@ def test_a_second_run_goes_on_from_an_adapter_within_one_budget(hushgrad, runs, 
         hushgrad(f"{CHAT} {QUICK} --data text.jsonl --epsilon 3 --mechanism correlated --precision bf16")[0]
         == 0
     )
-    assert hushgrad("generate --model out --output a.jsonl --samples 3")[0] == 0
-    assert [list(sample) for sample in lines(tmp_path / "a.jsonl")] == [["text"]] * 3
     second = f"{CHAT} {QUICK} --model out --output next --data pairs.jsonl --eval-data pairs.jsonl --precision bf16"
     assert "together with 1 earlier run" in hushgrad(f"{second} --dry-run")[1]
     assert held_out(hushgrad(f"{second} --epochs 3")[1])[0] > 80
@@ -232,30 +200,6 @@ def test_a_small_dataset_gets_enough_steps_by_default(hushgrad):
     plan = fields(hushgrad(f"{CHAT} --dry-run --micro-batch-size 1")[1])
     steps, epochs = map(int, re.findall(r"\d+", plan["steps"]))
     assert epochs > 3 and steps * (epochs - 1) / epochs < 50 <= steps
-
-
-REASONING = (
-    "{% for m in messages %}{{ m.role }}: {% if loop.last and m.role == 'assistant' %}h {% endif %}"
-    "{{ m.content }} [END] {% endfor %}{% if add_generation_prompt %}assistant: {% endif %}"
-)
-
-
-@pytest.mark.parametrize(
-    ("template", "row", "learnt"),
-    [
-        (chats.TEMPLATE, {"messages": chats.turns("a", "b c", "d", "e")}, "b c [END] e [END]"),
-        (REASONING, {"messages": chats.turns("b", "b c", "d", "e")}, "b c [END] h e [END]"),
-        (chats.TEMPLATE, {"prompt": chats.turns("a", "b", "c"), "completion": "d"}, "d [END]"),
-        (None, {"prompt": "a b", "completion": " c"}, "c [END]"),
-        (None, {"text": "a b"}, "a b [END]"),
-    ],
-)
-def test_only_answers_are_learnt(tmp_path, template, row, learnt):
-    (tmp_path / "a.jsonl").write_text(json.dumps(row))
-    tokenizer, examples = chats.tokenizer(template), read_examples(tmp_path / "a.jsonl")
-    [item], [whole] = (Encoder(tokenizer, 32, (), every).encode(examples).items for every in (False, True))
-    assert tokenizer.decode(item["labels"][item["labels"] >= 0]) == learnt
-    assert torch.equal(whole["labels"], item["input_ids"])
 
 
 def test_the_rate_rises_and_falls_and_wastes_no_step():

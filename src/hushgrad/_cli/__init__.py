@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from hushgrad._cli import planning, reporting, tuning
+from hushgrad._cli import generating, planning, reporting, tuning
 from hushgrad._cli.arguments import Parser
 from hushgrad._core.errors import HushgradError
 from hushgrad._core.version import __version__
@@ -31,6 +31,6 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"hushgrad {__version__}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for module in (tuning, planning, reporting):
+    for module in (tuning, generating, planning, reporting):
         module.add_commands(commands)
     return parser

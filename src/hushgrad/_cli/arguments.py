@@ -1,10 +1,14 @@
 """What the subcommands share in reading their arguments."""
 
 import argparse
+import dataclasses
+import io
 import math
+import sys
 from typing import Any, NoReturn
 
 from hushgrad._core.errors import SettingError
+from hushgrad._core.extras import require
 
 # Counts pass through floating point, which holds whole numbers exactly a little beyond this.
 LARGEST_COUNT = 10**15
@@ -49,3 +53,19 @@ def positive(text: str) -> float:
     if not 0 < number < math.inf:
         raise argparse.ArgumentTypeError(f"{text!r} is not a finite number above 0, such as 8, 0.5 or 1e-5")
     return number
+
+
+def options_of(kind: Any, args: argparse.Namespace) -> Any:
+    return kind(**{field.name: getattr(args, field.name) for field in dataclasses.fields(kind)})
+
+
+def prepare_console(command: str) -> None:
+    transformers, _ = (
+        require(name, extra="finetune", purpose=f"hushgrad {command}") for name in ("transformers", "peft")
+    )
+    # Its notes on a new head would bury the plan.
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    # A console or a file in a legacy code page may lack a label's letters.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")

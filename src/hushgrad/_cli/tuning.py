@@ -1,25 +1,16 @@
-"""`hushgrad finetune` and `hushgrad generate`."""
+"""`hushgrad finetune`."""
 
 import argparse
-import dataclasses
-import io
 import signal
-import sys
 from pathlib import Path
 from typing import Any
 
-from hushgrad._cli.arguments import add_command, count, positive
+from hushgrad._cli.arguments import add_command, count, options_of, positive, prepare_console
 from hushgrad._cli.files import ROLES, TASKS, read_examples
 from hushgrad._core.errors import SettingError
-from hushgrad._core.extras import require
 
 
 def add_commands(commands: Any) -> None:
-    _add_finetune(commands)
-    _add_generate(commands)
-
-
-def _add_finetune(commands: Any) -> None:
     about = "Fine-tune a classifier or a language model with differential privacy. The same command resumes."
     command = add_command(commands, "finetune", "fine-tune a model privately on a file", about)
     command.set_defaults(run=_finetune)
@@ -81,24 +72,6 @@ def _add_finetune(commands: Any) -> None:
     add("--save-every", type=count, metavar="STEPS", help="by default a twentieth of the run")
 
 
-def _add_generate(commands: Any) -> None:
-    about = "Write samples from a language model as JSON Lines. They cost no further epsilon."
-    command = add_command(commands, "generate", "write synthetic text from a fine-tuned model", about)
-    command.set_defaults(run=_generate)
-    add = command.add_argument
-    add("--model", required=True, metavar="FOLDER", help="the output of finetune")
-    add("--output", required=True, type=Path, metavar="FILE", help="a new .jsonl file")
-    add("--prompts", type=Path, metavar="FILE", help="public prompts or chats; they are copied to the output")
-    add("--prompt-column", metavar="NAME", help="of that file")
-    add("--encoding", help="of that file; by default UTF-8")
-    add("--samples", type=count, metavar="N", help="by default 1 for each prompt, or 100 without prompts")
-    add("--max-new-tokens", type=count, default=128, metavar="N", help="by default 128")
-    add("--temperature", type=float, default=1.0, metavar="T", help="by default 1; at 0, the likeliest token")
-    add("--top-p", type=positive, default=1.0, metavar="P", help="sample from this much of the probability")
-    add("--batch-size", type=count, default=16, metavar="B", help="samples at a time")
-    add("--seed", type=int, help="makes the samples repeatable, at no cost to privacy")
-
-
 def _finetune(args: argparse.Namespace) -> None:
     if args.max_rows and not args.person_column:
         raise SettingError("--max-rows limits one person's rows. Add --person-column, or leave it out.")
@@ -108,33 +81,8 @@ def _finetune(args: argparse.Namespace) -> None:
     held_out = args.eval_data and read_examples(
         args.eval_data, (train.task,), columns | {"person": None}, args.encoding
     )
-    _prepare_console("finetune")
+    prepare_console("finetune")
     from hushgrad._cli.finetune import Options, finetune
 
-    if not finetune(_fill(Options, args), train, held_out):
+    if not finetune(options_of(Options, args), train, held_out):
         raise SystemExit(128 + signal.SIGTERM)
-
-
-def _generate(args: argparse.Namespace) -> None:
-    tasks, columns = ("open chat", "prompts", "text"), {"prompt": args.prompt_column}
-    prompts = args.prompts and read_examples(args.prompts, tasks, columns, args.encoding)
-    _prepare_console("generate")
-    from hushgrad._cli.finetune import Sampling, generate
-
-    generate(_fill(Sampling, args), prompts)
-
-
-def _fill(kind: Any, args: argparse.Namespace) -> Any:
-    return kind(**{field.name: getattr(args, field.name) for field in dataclasses.fields(kind)})
-
-
-def _prepare_console(command: str) -> None:
-    transformers, _ = (
-        require(name, extra="finetune", purpose=f"hushgrad {command}") for name in ("transformers", "peft")
-    )
-    # Its notes on a new head would bury the plan.
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    # A console or a file in a legacy code page may lack a label's letters.
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")

@@ -1,24 +1,19 @@
 """Turns examples into tensors. Each is encoded alone, and truncated but never split, so that it stays one unit."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-import jinja2
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from hushgrad._cli.files import Examples, InputError
-from hushgrad._core.errors import SettingError
+from hushgrad._cli.finetune.chats import Tokens, encode_answer, encode_chat
 
 IGNORE = -100
 
 Item: TypeAlias = dict[str, Tensor]
-Turns: TypeAlias = list[dict[str, Any]]
-# Token ids, and for each whether it is to be learnt.
-_Tokens: TypeAlias = tuple[list[int], list[bool]]
 
 
 @dataclass(frozen=True)
@@ -78,16 +73,21 @@ class Encoder:
         """The row's item, and its length before truncation."""
         if task == "classification":
             return self._labelled(row["text"], row["label"])
+        prompt, tools = row.get("prompt", ""), row.get("tools")
         if task == "preference":
-            sides = [self._answered(row.get("prompt", ""), row[side]) for side in ("chosen", "rejected")]
+            sides = [
+                encode_answer(self.tokenizer, prompt, row[side], self.max_length, tools)
+                for side in ("chosen", "rejected")
+            ]
             pair = self.collate(list(map(self._tensors, sides)))
             return {name: tensor.T.contiguous() for name, tensor in pair.items()}, max(
                 len(ids) for ids, _ in sides
             )
         if task == "chat":
-            tokens = self._chat(row["messages"], 0)
+            tokens = encode_chat(self.tokenizer, row["messages"], self.max_length, tools)
         else:
-            tokens = self._answered(row.get("prompt", ""), row["text" if task == "text" else "completion"])
+            answer = row["text" if task == "text" else "completion"]
+            tokens = encode_answer(self.tokenizer, prompt, answer, self.max_length, tools)
         return self._tensors(tokens), len(tokens[0])
 
     def _labelled(self, text: str, label: str) -> tuple[Item, int]:
@@ -102,70 +102,6 @@ class Encoder:
         number = torch.tensor(self.labels.index(label) if label in self.labels else IGNORE)
         return {"input_ids": input_ids, "attention_mask": torch.ones_like(input_ids), "label": number}, length
 
-    def _tensors(self, tokens: _Tokens) -> Item:
+    def _tensors(self, tokens: Tokens) -> Item:
         ids, learnt = (torch.tensor(part[: self.max_length]) for part in tokens)
         return {"input_ids": ids, "labels": ids if self.learn_prompts else ids.where(learnt, IGNORE)}
-
-    def _answered(self, prompt: str | Turns, answer: str | Turns) -> _Tokens:
-        """Two strings are joined as they are. If either is a list of turns, they make a chat."""
-        if isinstance(prompt, str) and isinstance(answer, str):
-            ids, learnt = self._spans(prompt + answer, [(len(prompt), len(prompt + answer))])
-            return [start_token(self.tokenizer), *ids, self.tokenizer.eos_token_id], [False, *learnt, True]
-        before, after = as_turns(prompt, "user"), as_turns(answer, "assistant")
-        if after[0]["role"] != "assistant":  # the answer brings its own copy of the prompt
-            return self._chat(after, 0)
-        return self._chat(before + after, len(before))
-
-    def _chat(self, turns: Turns, first: int) -> _Tokens:
-        """The assistant's turns from `first` on are learnt, each with its closing token."""
-        turns = turns[: self.max_length + 1]  # each has a token, so the others would be cut anyway
-        text = render(self.tokenizer, turns)
-        answers = [n for n in range(first, len(turns)) if turns[n]["role"] == "assistant"]
-        return self._spans(text, [self._span(text, turns, number) for number in answers])
-
-    def _span(self, text: str, turns: Turns, number: int) -> tuple[int, int]:
-        content = turns[number]["content"].strip()
-        opened = (
-            render(self.tokenizer, turns[:number], to_answer=True)
-            if number
-            else text.partition(content or " ")[0]
-        )
-        closed = render(self.tokenizer, turns[: number + 1]).rstrip()
-        if text.startswith(opened) and text.startswith(closed):
-            return len(opened), len(closed)
-        # Some templates write the last turn in another way, with a place for the model's reasoning.
-        start = text.find(content, len(os.path.commonprefix([text, opened])))  # noqa: RUF071
-        if not content or start < 0 or content not in closed:
-            raise InputError(
-                "has an assistant turn that the model's chat template rewrites, so that it cannot be found. Give "
-                "each turn a row of its own, as a prompt and a completion in plain text."
-            )
-        return start, start + len(closed) - closed.rindex(content)
-
-    def _spans(self, text: str, spans: list[tuple[int, int]]) -> _Tokens:
-        found = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
-        places = found["offset_mapping"][: self.max_length]
-        return found["input_ids"], [
-            any(a < end and max(b, a + 1) > start for start, end in spans) for a, b in places
-        ]
-
-
-def start_token(tokenizer: Any) -> int:
-    """What a text without a template begins with, so that its first word can be learnt and sampled."""
-    return int(tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id)
-
-
-def as_turns(said: str | Turns, role: str) -> Turns:
-    return said if isinstance(said, list) else [{"role": role, "content": said}] if said else []
-
-
-def render(tokenizer: Any, turns: Turns, *, to_answer: bool = False) -> str:
-    if not tokenizer.chat_template:
-        raise SettingError(
-            f"The data has chats, but {tokenizer.name_or_path} has no chat template. Give a model that has one, "
-            "such as an instruction-tuned one, or give prompts and completions as plain text."
-        )
-    try:
-        return str(tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=to_answer))
-    except jinja2.TemplateError as error:
-        raise InputError(f"does not fit the model's chat template ({error}). Mend the row.") from None

@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 
 from hushgrad._cli.files import Examples, InputError
 from hushgrad._cli.finetune import models, output
-from hushgrad._cli.finetune.encoding import Turns, as_turns, render, start_token
+from hushgrad._cli.finetune.chats import Turns, as_turns, render, start_token
 from hushgrad._cli.finetune.processes import has_bf16, local_device
 from hushgrad._cli.finetune.prompts import require_public
 from hushgrad._core.errors import SettingError, check_number
