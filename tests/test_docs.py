@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import hushgrad
-from hushgrad._per_example.rules import RULES
+from hushgrad._per_example.rules import RULES, STACKINGS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -19,13 +19,14 @@ BLOCK = re.compile(r"(?<!<!-- not run -->\n)^```python\n(.*?)^```", re.DOTALL | 
 )
 def test_the_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    rules, names = dict(RULES), {"__name__": "__main__"}
+    rules, stackings, names = dict(RULES), dict(STACKINGS), {"__name__": "__main__"}
     try:
         for block in BLOCK.findall(page.read_text("utf-8")):
             exec(compile(block, page.name, "exec"), names)
     finally:
-        RULES.clear()
-        RULES.update(rules)
+        for table, before in ((RULES, rules), (STACKINGS, stackings)):
+            table.clear()
+            table.update(before)
     assert len(names) > 2
 
 

@@ -90,7 +90,7 @@ def test_no_pass_holds_two_layers_records_not_even_those_of_the_checks(clipping,
     held, add = [], TrackedParameter.add
 
     def counting(source, record):
-        held.append(sum(bool(tracked.tensors) for tracked in source.tape.sources.values()))
+        held.append(sum(bool(tracked.tensors) for tracked in source.tape.tracked.values()))
         add(source, record)
 
     monkeypatch.setattr(TrackedParameter, "add", counting)

@@ -1,8 +1,9 @@
 """Per-example gradients: their norms and their weighted sum. It knows nothing of privacy.
 
-`lockstep` runs the user's loss on each example's own batch of one. In its passes, `recording` takes each use of a
-parameter to one of the `rules`, which leave `records`. For a loop that the user owns, `replay` records it,
-and runs it again in lockstep.
+`lockstep` runs the user's loss on each example's own batch of one, and `engine` decides which passes to run. A pass
+takes each use of a parameter to one of the `rules`, which keeps the `factors` of its gradient on the `tape`.
+`guards` undo what a pass writes to the model. For a loop that the user owns, `replay` records it, and runs it again
+in lockstep.
 """
 
 from hushgrad._per_example.causes import Cause

@@ -79,7 +79,7 @@ class _Group(NamedTuple):
 
 
 class Finished(NamedTuple):
-    """A pass that counts, or a filler."""
+    """A pass that counts, or a padding example."""
 
     done: Pass
     rows: NDArray[np.int64]  # the example in each of its rows
@@ -194,7 +194,9 @@ class Engine:
             write.apply()
         self._writes = None
 
-    def _passes_over(self, examples: Examples, filler: _Group, clipper: Clipper | None) -> Iterator[Finished]:
+    def _passes_over(
+        self, examples: Examples, padding: _Group, clipper: Clipper | None
+    ) -> Iterator[Finished]:
         if self.cause == _ASKED:
             stacks = [stack for bucket in examples.buckets for stack in bucket.at_own_lengths()]
         else:
@@ -204,7 +206,7 @@ class Engine:
             self._group_by_value(waiting)
         passes, self._regroupings, has_more = 0, 0, True
         while has_more:
-            group, passes = waiting.popleft() if waiting else filler, passes + 1
+            group, passes = waiting.popleft() if waiting else padding, passes + 1
             if self.cause and len(group.stack) > 1:
                 group, *others = map(_Group, group.counted().split(1))
                 waiting.extendleft(reversed(others))

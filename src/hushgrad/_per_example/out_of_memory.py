@@ -12,7 +12,9 @@ from hushgrad._torch.devices import is_out_of_memory
 
 def advising_on_pass(tape: Tape, recompute: bool) -> AbstractContextManager[None]:
     return _advising(
-        tape.batch, recompute, lambda: (own for source in tape.sources.values() for own in source.tensors)
+        tape.batch,
+        recompute,
+        lambda: (tensor for tracked in tape.tracked.values() for tensor in tracked.tensors),
     )
 
 
@@ -20,18 +22,18 @@ def advising_on_sums(gradients: ExampleGradients) -> AbstractContextManager[None
     return _advising(
         len(gradients.losses),
         gradients.summed is not None,
-        lambda: (own for kept in gradients.records.values() for record in kept for own in record.tensors),
+        lambda: (tensor for kept in gradients.terms.values() for term in kept for tensor in term.tensors),
     )
 
 
 @contextmanager
-def _advising(examples: int, recompute: bool, records: Callable[[], Iterable[Tensor]]) -> Iterator[None]:
+def _advising(examples: int, recompute: bool, terms: Callable[[], Iterable[Tensor]]) -> Iterator[None]:
     """Add a note to such an error. It keeps its type, so that a program which catches it still does."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:
         if is_out_of_memory(error):
-            kept = sum({tensor.data_ptr(): tensor.nbytes for tensor in records()}.values())
+            kept = sum({tensor.data_ptr(): tensor.nbytes for tensor in terms()}.values())
             error.add_note(_advice(examples, kept, recompute))
         raise
 
@@ -42,8 +44,11 @@ def _advice(examples: int, kept_bytes: int, recompute: bool) -> str:
     if recompute:
         return f"{start}, though recompute is on. To need less, {others}."
     if not kept_bytes:
-        return f"{start}, before it had kept any record. To need less, {others}; checkpointing needs recompute=True."
+        return (
+            f"{start}, before it had kept anything for clipping. To need less, {others}; checkpointing needs "
+            "recompute=True."
+        )
     return (
-        f"{start}, which had kept {kept_bytes / 2**20:,.1f} MiB of records for clipping. recompute=True frees each "
-        f"layer's at once, for about twice the time. Beside that, you can {others}."
+        f"{start}, which had kept {kept_bytes / 2**20:,.1f} MiB of activations and gradients for clipping. "
+        f"recompute=True frees each layer's at once, for about twice the time. Beside that, you can {others}."
     )

@@ -25,19 +25,18 @@ class Site(NamedTuple):
 
 @dataclass(eq=False)
 class Tape:
-    """The records of one pass over `batch` examples, by the name of their parameter."""
+    """The terms of one pass over `batch` examples, by the name of their parameter."""
 
     batch: int
     form: Form
-    narrow: bool = False  # whether dense records of bf16 products stay in bf16
-    sources: dict[str, "TrackedParameter"] = field(default_factory=dict)
+    narrow: bool = False  # whether dense terms of bf16 products stay in bf16
+    tracked: dict[str, "TrackedParameter"] = field(default_factory=dict)
     parameters: Mapping[str, nn.Parameter] = field(default_factory=dict)  # the model's, frozen ones too
     derived: list[Callable[[], Tensor | None]] = field(default_factory=list)
     in_backward: bool = False
-    failure: Cause | None = None  # why the records must not be used
-    sink: Callable[["TrackedParameter"], None] | None = (
-        None  # hears of each record of a parameter, and may take it
-    )
+    failure: Cause | None = None  # why the terms must not be used
+    # It hears of each term of a parameter, and may take it.
+    sink: Callable[["TrackedParameter"], None] | None = None
     summed: HeldSums | None = None  # what a sink has made of them
     in_lockstep: Callable[..., Any] | None = None  # runs each operation on a tracked tensor
 
@@ -50,55 +49,55 @@ class Tape:
         return Tape(self.batch, self.form, narrow=self.narrow)
 
     def clear(self) -> None:
-        """Free the records now. A tape and its sources refer to each other, and would wait for the collector."""
-        for source in self.sources.values():
-            source.take(checked=True)
-        self.sources, self.sink, self.summed, self.in_lockstep = {}, None, None, None
+        """Free the terms now. A tape and its parameters refer to each other, and would wait for the collector."""
+        for tracked in self.tracked.values():
+            tracked.take(checked=True)
+        self.tracked, self.sink, self.summed, self.in_lockstep = {}, None, None, None
 
 
 @dataclass(eq=False, slots=True)
 class TrackedParameter:
-    """A parameter, or a tensor computed from parameters alone, with the records of its uses so far."""
+    """A parameter, or a tensor computed from parameters alone, with the terms of its uses so far."""
 
     tape: Tape
     parameters: tuple[str, ...]
     is_derived: bool = False
     _kept: list[tuple[Factors, object]] = field(default_factory=list)  # each with its stamp
 
-    def add(self, record: Factors) -> None:
+    def add(self, term: Factors) -> None:
         # Going dense at once frees the factors while the backward pass still runs.
         form = "ghost" if self.is_derived else self.tape.form
-        if isinstance(record, GhostFactors) and wants_dense(record.tokens, *record.split, form):
-            record = record.dense() if self._kept else record.multiplied_out(self.tape.narrow)
-        if isinstance(record, Dense) and self._kept:
-            record = sum_densely([record, *self.take()])
-        self._kept.append((record, _stamp(record)))
+        if isinstance(term, GhostFactors) and wants_dense(term.tokens, *term.split, form):
+            term = term.dense() if self._kept else term.multiplied_out(self.tape.narrow)
+        if isinstance(term, Dense) and self._kept:
+            term = sum_densely([term, *self.take()])
+        self._kept.append((term, _stamp(term)))
         if self.tape.sink and not self.is_derived:
             self.tape.sink(self)
 
     def copy_latest(self) -> None:
-        """Put the latest record out of reach of the backward pass. A kernel's write does not change a stamp."""
-        record = copied(self._kept.pop()[0])
-        self._kept.append((record, _stamp(record)))
+        """Put the latest term out of reach of the backward pass. A kernel's write does not change a stamp."""
+        term = copied(self._kept.pop()[0])
+        self._kept.append((term, _stamp(term)))
 
     def check(self) -> None:
-        """Fail the tape if a record has changed. Autograd watches a saved tensor only until it is unpacked."""
-        for record, stamp in self._kept:
-            if _stamp(record) != stamp:
+        """Fail the tape if a term has changed. Autograd watches a saved tensor only until it is unpacked."""
+        for term, stamp in self._kept:
+            if _stamp(term) != stamp:
                 text = "has an input or a gradient that the backward pass overwrites or frees"
                 self.tape.fail(self.parameters, text, Remedy.NEW_TENSORS)
                 self._kept = []
 
     @property
     def tensors(self) -> list[Tensor]:
-        return [tensor for record, _ in self._kept for tensor in record.tensors]
+        return [tensor for term, _ in self._kept for tensor in term.tensors]
 
     def take(self, *, checked: bool = False) -> list[Factors]:
-        """Hand over the records, so that each is freed as soon as it has been used."""
+        """Hand over the terms, so that each is freed as soon as it has been used."""
         if not checked:
             self.check()
         kept, self._kept = self._kept, []
-        return [record for record, _ in kept]
+        return [term for term, _ in kept]
 
     def add_gradient(self, gradient: Tensor) -> None:
         """Add what autograd gave for a batch of one."""
@@ -110,13 +109,13 @@ class TrackedParameter:
             self.add(Dense.of(gradient.to_dense()[None]))
 
 
-def _stamp(record: Factors) -> object:
-    """It changes when one of the record's tensors is written to, or its memory is freed, as FSDP2 does."""
+def _stamp(term: Factors) -> object:
+    """It changes when one of the term's tensors is written to, or its memory is freed, as FSDP2 does."""
     has_memory = not is_tracing()
-    return [(version(tensor), has_memory and tensor.data_ptr()) for tensor in record.tensors]
+    return [(version(tensor), has_memory and tensor.data_ptr()) for tensor in term.tensors]
 
 
-TRACKED_AS = "_hushgrad_source"
+TRACKED_AS = "_hushgrad_tracked"
 
 
 def tracked_as(value: object) -> TrackedParameter | None:
@@ -172,25 +171,25 @@ class OperatorContext(NamedTuple):
     ) -> Tensor:
         """Return `output`, set so that the backward pass calls `factors_of(gradient, *saved)`.
 
-        That gives a record for each of `tensors`, or None for one that is not tracked. It takes activations from
+        That gives a term for each of `tensors`, or None for one that is not tracked. It takes activations from
         `saved`, never from its closure, or checkpointing cannot free them. `fresh` promises that `output` is new
-        memory, or a reshaped view of it, which allows a cheaper tap.
+        memory, or a reshaped view of it, which allows a cheaper hook.
         """
-        own = BackwardHook(self.tape, self.site, tensors, factors_of)
-        # A derived tensor must wait for its records, and checkpointing must be able to free `saved`. A hook
+        hook = BackwardHook(self.tape, self.site, tensors, factors_of)
+        # A derived tensor must wait for its terms, and checkpointing must be able to free `saved`. A hook
         # serves one backward pass only, and a sink may want more.
         needs_node = self.site.has_derived or self.tape.sink or has_saved_tensor_hooks()
         if fresh and output.requires_grad and not needs_node:
-            return own.by_hook(output, saved)
-        return own.by_node(output, saved, tensors)
+            return hook.by_hook(output, saved)
+        return hook.by_node(output, saved, tensors)
 
 
 class BackwardHook:
-    """Takes an output's gradient in the backward pass, and hands the records made from it to their sources."""
+    """Takes an output's gradient in the backward pass, and hands the terms made from it to their parameters."""
 
     def __init__(self, tape: Tape, site: Site, tensors: Sequence[object], factors_of: FactorsOf) -> None:
         self._tape, self._site, self._factors_of = tape, site, factors_of
-        self._sources = [getattr(tensor, TRACKED_AS, None) for tensor in tensors]
+        self._tracked = [getattr(tensor, TRACKED_AS, None) for tensor in tensors]
 
     def by_node(self, output: Tensor, saved: Sequence[Tensor], tensors: Iterable[object]) -> Tensor:
         return _BackwardHookNode.apply(output, self, saved, *filter(is_tracked, tensors))  # type: ignore[no-untyped-call,no-any-return]
@@ -220,9 +219,9 @@ class BackwardHook:
         try:
             if not self._tape.in_backward:
                 raise Unsupported(*DIFFERENTIATED)
-            for source, made in zip(self._sources, self._factors_of(gradient, *saved) or (), strict=True):
-                if source and made:
-                    source.add(made)
+            for tracked, made in zip(self._tracked, self._factors_of(gradient, *saved) or (), strict=True):
+                if tracked and made:
+                    tracked.add(made)
         except Unsupported as cause:
             self._tape.fail(self._site.parameters, cause.text, cause.remedy)
 

@@ -142,13 +142,13 @@ class CompiledPath:
             inputs[place] = request.stacked[id(inputs[place])]
         with torch.no_grad(), torch.autocast(self._runner.strategy.device.type, enabled=False):
             outputs = kernels(*inputs)
-            records: dict[str, list[Factors]] = defaultdict(list)
-            for name, record in trace.records(outputs):
+            terms: dict[str, list[Factors]] = defaultdict(list)
+            for name, term in trace.terms(outputs):
                 # The graph's forms were chosen for the length that it was traced at.
-                if isinstance(record, GhostFactors) and wants_dense(record.tokens, *record.split, tape.form):
-                    record = record.multiplied_out(tape.narrow)
-                records[name].append(record)
+                if isinstance(term, GhostFactors) and wants_dense(term.tokens, *term.split, tape.form):
+                    term = term.multiplied_out(tape.narrow)
+                terms[name].append(term)
             request.gradients = ExampleGradients(
-                trace.losses(outputs), records, tape.form, trace.bundles(outputs)
+                trace.losses(outputs), terms, tape.form, trace.bundles(outputs)
             )
         return (request.gradients.losses,)

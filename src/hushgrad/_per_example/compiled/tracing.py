@@ -1,4 +1,4 @@
-"""From Dynamo's graph of the losses to one graph of the whole pass, cut off where the records begin."""
+"""From Dynamo's graph of the losses to one graph of the whole pass, cut off where the terms begin."""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
@@ -44,7 +44,7 @@ class Trace(NamedTuple):
     graph: fx.GraphModule
     stand_ins: Sequence[Any]
     losses: Builder
-    records: Builder  # each with its parameter's name
+    terms: Builder  # each with its parameter's name
     bundles: Builder
 
 
@@ -78,19 +78,17 @@ def trace_pass(
         losses = _forward_and_backward(forward, inputs, names, of_batch, tape, runner)
         outputs: dict[int, tuple[int, Any]] = {}
         builders["losses"] = _builder(losses, outputs)
-        records = {name: kept for name, source in tape.sources.items() if (kept := source.take())}
+        terms = {name: kept for name, tracked in tape.tracked.items() if (kept := tracked.take())}
         if tape.failure:
             raise Untraceable(tape.failure.text)
-        # Each output costs the host some time, so small records are joined within the graph.
-        single = {name: kept for name, kept in records.items() if len(kept) == 1}
+        # Each output costs the host some time, so small terms are joined within the graph.
+        single = {name: kept for name, kept in terms.items() if len(kept) == 1}
         products = {tensor.device: products_for(tensor.device) for tensor in tensors_in(inputs)}
         with torch.autocast(losses.device.type, enabled=False):
             bundles = tuple(bundle_small(single, dict.fromkeys(single, 0), tape.form, products))
         joined = {name for bundle in bundles for name in bundle.sizes}
-        loose = tuple(
-            (name, record) for name, kept in records.items() for record in kept if name not in joined
-        )
-        builders["records"], builders["bundles"] = _builder(loose, outputs), _builder(bundles, outputs)
+        loose = tuple((name, term) for name, kept in terms.items() for term in kept if name not in joined)
+        builders["terms"], builders["bundles"] = _builder(loose, outputs), _builder(bundles, outputs)
         return [value for _, value in outputs.values()]
 
     graph = traced(whole, stand_ins)
@@ -111,10 +109,10 @@ def _forward_and_backward(
         setattr(
             values[place].requires_grad_(),
             TRACKED_AS,
-            tape.sources.setdefault(name, TrackedParameter(tape, (name,))),
+            tape.tracked.setdefault(name, TrackedParameter(tape, (name,))),
         )
     lockstep = runner.new_pass(tape.batch, mode=Symbolic)
-    tape.in_lockstep = partial(tracking.record, lockstep)
+    tape.in_lockstep = partial(tracking.run_tracked, lockstep)
     shims.operators.add_kernels(runner.strategy.device.type)
     with (
         shims.installed(),
@@ -171,9 +169,9 @@ def _checkpointed(block: fx.GraphModule, *inputs: Any) -> Any:
     """A graph cannot put a generator back, so the block's random draws are kept for its second run."""
     draws: list[Any] = []
 
-    def run(*own: Any) -> Any:
+    def run(*arguments: Any) -> Any:
         with _SameDraws(draws):
-            return _Running(block).intercepted(*own)
+            return _Running(block).intercepted(*arguments)
 
     return checkpoint(run, *inputs, use_reentrant=False, preserve_rng_state=False)
 
@@ -215,7 +213,7 @@ def _builder(value: Any, outputs: dict[int, tuple[int, Any]]) -> Builder:
 
 def _require_unwritten_inputs(graph: fx.GraphModule) -> None:
     def memory(node: Any) -> set[object]:
-        return {own.untyped_storage() for own in tensors_in([node.meta.get("val")])}
+        return {tensor.untyped_storage() for tensor in tensors_in([node.meta.get("val")])}
 
     inputs = set().union(*map(memory, graph.graph.find_nodes(op="placeholder")))
     for node in graph.graph.nodes:

@@ -24,17 +24,23 @@ class HeldSums:
     def add(
         self, name: str, parameter: Tensor, weighted: Sequence[tuple[Factors, Tensor]], whole: bool
     ) -> None:
-        """Sum a parameter's records, each with its weights. Unless `whole`, a table's sum stays a list of rows."""
-        tables = [(own, w) for own, w in weighted if isinstance(own, Rows) and own.split == parameter.shape]
+        """Sum a parameter's terms, each with its clip factors. Unless `whole`, a table's sum stays a list of rows."""
+        tables = [
+            (rows, scales)
+            for rows, scales in weighted
+            if isinstance(rows, Rows) and rows.split == parameter.shape
+        ]
         if len(tables) == len(weighted) and not whole:
-            self.rows[name] = joined_rows([(own.ids, own.weighted(weights)) for own, weights in tables])
+            self.rows[name] = joined_rows(
+                [(rows.ids, rows.weighted(clip_factors)) for rows, clip_factors in tables]
+            )
             return
         device = weighted[0][1].device
         out = self.dense[name] = torch.empty(
             parameter.numel(), dtype=wide_dtype(parameter.dtype), device=device
         )
-        for index, (record, weights) in enumerate(weighted):
-            record.add_to(out, weights, index == 0, products_for(device))
+        for index, (term, clip_factors) in enumerate(weighted):
+            term.add_to(out, clip_factors, index == 0, products_for(device))
 
     def settle(self) -> tuple[Tensor, Tensor]:
         assert self.summary is not None

@@ -1,12 +1,13 @@
-"""The forms in which one use of a parameter leaves its per-example gradients.
+"""The forms in which per-example gradients are kept.
 
-A record describes the parameter's elements in row-major order and knows nothing else of its shape, so it stays
+A parameter's gradient is a sum of terms, one for each of its uses, and a term is kept as its `Factors`.
+It describes the parameter's elements in row-major order and knows nothing else of its shape, so it stays
 valid when the parameter is reshaped. Its tensors may be 16-bit. Every kind has these members:
 
     tensors     what it holds
     dense()     the same gradients, held whole
-    example(i)  one example's record, in float64
-    add_to()    add Σᵢ weights[i]·gradient i to the flat `out`, or overwrite `out` if `fresh`
+    example(i)  one example's term, in float64
+    add_to()    add Σᵢ clip_factors[i]·gradient i to the flat `out`, or overwrite `out` if `fresh`
 """
 
 import copy
@@ -55,13 +56,13 @@ class Dense:
     def example(self, index: int) -> "Dense":
         return Dense(self.values[index, None].double())
 
-    def add_to(self, out: Tensor, weights: Tensor, fresh: bool, products: TorchProducts) -> None:
-        products.add_dense(self.values, weights, out, fresh)
+    def add_to(self, out: Tensor, clip_factors: Tensor, fresh: bool, products: TorchProducts) -> None:
+        products.add_dense(self.values, clip_factors, out, fresh)
 
 
 @dataclass(frozen=True)
 class ChannelsLast:
-    """A convolution's dense record in the order in which a GPU makes it. Only its sum is ever reordered."""
+    """A convolution's dense term in the order in which a GPU makes it. Only its sum is ever reordered."""
 
     values: Tensor  # [batch, elements], which run over (output channel, tap, input channel)
     taps: int
@@ -77,9 +78,9 @@ class ChannelsLast:
     def example(self, index: int) -> Dense:
         return replace(self, values=self.values[index, None].double()).dense()
 
-    def add_to(self, out: Tensor, weights: Tensor, fresh: bool, products: TorchProducts) -> None:
+    def add_to(self, out: Tensor, clip_factors: Tensor, fresh: bool, products: TorchProducts) -> None:
         total = torch.empty_like(out)
-        products.add_dense(self.values, weights, total, True)
+        products.add_dense(self.values, clip_factors, total, True)
         out, total = out.view(-1, self.channels, self.taps), total.view(-1, self.taps, self.channels).mT
         if fresh:
             out.copy_(total)
@@ -89,7 +90,7 @@ class ChannelsLast:
 
 @dataclass(frozen=True)
 class Pieces:
-    """A dense record in several blocks of memory, each for `chunk` examples."""
+    """A dense term in several blocks of memory, each for `chunk` examples."""
 
     parts: Sequence[Dense]
     chunk: int
@@ -104,9 +105,11 @@ class Pieces:
     def example(self, index: int) -> Dense:
         return self.parts[index // self.chunk].example(index % self.chunk)
 
-    def add_to(self, out: Tensor, weights: Tensor, fresh: bool, products: TorchProducts) -> None:
-        for index, (part, own) in enumerate(zip(self.parts, weights.split(self.chunk), strict=True)):
-            part.add_to(out, own, fresh and index == 0, products)
+    def add_to(self, out: Tensor, clip_factors: Tensor, fresh: bool, products: TorchProducts) -> None:
+        for index, (part, part_factors) in enumerate(
+            zip(self.parts, clip_factors.split(self.chunk), strict=True)
+        ):
+            part.add_to(out, part_factors, fresh and index == 0, products)
 
 
 @dataclass(frozen=True)
@@ -134,7 +137,7 @@ class GhostFactors:
         )
 
     def multiplied_out(self, narrow: bool) -> Dense | Pieces:
-        """A dense record to keep. Small pieces fit where activations were freed; one block would need new memory."""
+        """A dense term to keep. Small pieces fit where activations were freed; one block would need new memory."""
         threads = torch.get_num_threads()  # a batched product gives each of them whole examples
         chunk = threads * max(1, _PIECE_ELEMENTS // max(1, threads * math.prod(self.split)))
         if is_tracing() or chunk >= self.left.shape[0] or not self.left.is_cpu:
@@ -145,8 +148,8 @@ class GhostFactors:
     def example(self, index: int) -> Dense:
         return GhostFactors(self.left[index, None].double(), self.right[index, None].double()).dense()
 
-    def add_to(self, out: Tensor, weights: Tensor, fresh: bool, products: TorchProducts) -> None:
-        products.add_product(self.left, self.right, weights, out, fresh)
+    def add_to(self, out: Tensor, clip_factors: Tensor, fresh: bool, products: TorchProducts) -> None:
+        products.add_product(self.left, self.right, clip_factors, out, fresh)
 
 
 @dataclass(frozen=True)
@@ -167,7 +170,7 @@ class Patches:
         return self.multiplied_out().dense()
 
     def multiplied_out(self, groups: int = 1, narrow: bool = False) -> Dense | ChannelsLast:
-        """A dense record to keep, of a convolution whose channels come in `groups`."""
+        """A dense term to keep, of a convolution whose channels come in `groups`."""
         gradients = products_for(self.left.device).convolution_gradients(
             self.left, self.right, groups, narrow
         )
@@ -176,11 +179,11 @@ class Patches:
         return ChannelsLast(gradients.mT.flatten(1), self.right.taps, gradients.shape[2])
 
     def example(self, index: int) -> Dense:
-        own = slice(index, index + 1)
-        return Patches(self.left[own], self.right[own]).outer().example(0)
+        row = slice(index, index + 1)
+        return Patches(self.left[row], self.right[row]).outer().example(0)
 
-    def add_to(self, out: Tensor, weights: Tensor, fresh: bool, products: TorchProducts) -> None:
-        products.add_product(self.left, self.right, weights, out, fresh)
+    def add_to(self, out: Tensor, clip_factors: Tensor, fresh: bool, products: TorchProducts) -> None:
+        products.add_product(self.left, self.right, clip_factors, out, fresh)
 
 
 @dataclass(frozen=True)
@@ -232,32 +235,36 @@ class Rows:
         return Dense(tables.index_put_((self.owners, self.ids), vectors, accumulate=True).flatten(1))
 
     def plus(self, dense: Dense) -> Dense:
-        """The sum of both records, in `dense`'s dtype, with no second table of zeros."""
+        """The sum of both terms, in `dense`'s dtype, with no second table of zeros."""
         rows, table = self.merged(), dense.values.reshape(-1, self.split[1])
         total = table.index_add(0, rows.owners * self.height + rows.ids, rows.vectors.to(table.dtype))
         return Dense(total.view(self.batch, -1))
 
     def example(self, index: int) -> "Rows":
-        own = self.owners == index
-        return Rows(self.owners[own] - index, self.ids[own], self.vectors[own].double(), self.height, 1, True)
-
-    def weighted(self, weights: Tensor) -> Tensor:
-        """Each vector times its example's weight: [entries, width]. A weight of zero also clears NaN."""
-        vectors = widen(self.vectors)
-        own = weights.to(vectors)[self.owners, None]
-        return (
-            vectors * own if weights.is_cpu and weights.all() else (vectors * own).masked_fill_(own == 0, 0)
+        chosen = self.owners == index
+        return Rows(
+            self.owners[chosen] - index, self.ids[chosen], self.vectors[chosen].double(), self.height, 1, True
         )
 
-    def add_to(self, out: Tensor, weights: Tensor, fresh: bool, products: TorchProducts) -> None:
+    def weighted(self, clip_factors: Tensor) -> Tensor:
+        """Each vector times its example's clip factor: [entries, width]. A factor of zero also clears NaN."""
+        vectors = widen(self.vectors)
+        scales = clip_factors.to(vectors)[self.owners, None]
+        return (
+            vectors * scales
+            if clip_factors.is_cpu and clip_factors.all()
+            else (vectors * scales).masked_fill_(scales == 0, 0)
+        )
+
+    def add_to(self, out: Tensor, clip_factors: Tensor, fresh: bool, products: TorchProducts) -> None:
         if fresh:
             out.zero_()
-        out.view(self.split).index_add_(0, self.ids, self.weighted(weights).to(out.dtype))
+        out.view(self.split).index_add_(0, self.ids, self.weighted(clip_factors).to(out.dtype))
 
 
 Factors: TypeAlias = Dense | ChannelsLast | Pieces | GhostFactors | Patches | Rows
 
 
-def copied(record: Factors) -> Factors:
-    """The same record in memory of its own."""
-    return copy.deepcopy(record, {id(tensor): tensor.detach().clone() for tensor in record.tensors})
+def copied(term: Factors) -> Factors:
+    """The same term in memory of its own."""
+    return copy.deepcopy(term, {id(tensor): tensor.detach().clone() for tensor in term.tensors})

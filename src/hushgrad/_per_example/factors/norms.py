@@ -1,6 +1,6 @@
-"""The squared norms of records, and how far to trust them.
+"""The squared norms of terms, and how far to trust them.
 
-Dense records and rows hold the very numbers that are summed later, so their norms are right to a rounding. A
+Dense terms and rows hold the very numbers that are summed later, so their norms are right to a rounding. A
 ghost's norm is a Gram sum, which is off by a few roundings of its reach squared, (Σₜ ‖leftₜ‖·‖rightₜ‖)²,
 however small the result. Tokens that cancel make that error large, and so do very many tokens.
 """
@@ -32,12 +32,12 @@ _GUARDS = {torch.float32: _Guard(_ALLOWANCE / 2048, _ALLOWANCE), torch.float64: 
 _SHORT, _MOST_GROWTH = 256, 10
 # Below this, an fp32 sum of squares may have lost terms to underflow.
 _UNDERFLOW = 1e-24
-# Above this, the weight that clips an example may be subnormal in fp32, and round up.
+# Above this, an example's clip factor may be subnormal in fp32, and round up.
 _OVERFLOW = 1e38
 
 
 def measure(parameters: Iterable[Sequence[Factors]], products: TorchProducts) -> Tensor:
-    """For some parameters' combined records, on one device: [3, batch] in float64.
+    """For some parameters' combined terms, on one device: [3, batch] in float64.
 
     The rows are the squared norm, the bound on its error, and the least squared norm that tolerates that error.
     """
@@ -52,7 +52,7 @@ def measure(parameters: Iterable[Sequence[Factors]], products: TorchProducts) ->
             exact.append(first.squared_norms())
         else:
             blocks.append(first.values)
-    parts = [_measure_ghosts(own, _GUARDS[dtype], products) for dtype, own in ghosts.items()]
+    parts = [_measure_ghosts(alike, _GUARDS[dtype], products) for dtype, alike in ghosts.items()]
     if blocks:
         exact.append(products.squared_norms(blocks))
     if exact:
@@ -76,15 +76,15 @@ def safe_norms(measured: Tensor, resolutions: Tensor) -> tuple[Tensor, Tensor]:
 def _measure_ghosts(
     ghosts: Sequence[tuple[GhostFactors | Patches, Sequence[Factors]]], guard: _Guard, products: TorchProducts
 ) -> Tensor:
-    squared, drift, reach = products.gram_sums([(own.left, own.right) for own, _ in ghosts]).unbind(2)
+    squared, drift, reach = products.gram_sums([(ghost.left, ghost.right) for ghost, _ in ghosts]).unbind(2)
     for index, (outer, others) in enumerate(ghosts):
         for rows in others:  # a table that is tied to a head
             assert isinstance(outer, GhostFactors) and isinstance(rows, Rows)
-            own = rows.squared_norms()
-            squared[index].add_(own).add_(_cross_term(outer, rows, products), alpha=2)
-            reach[index].add_(own.sqrt())
+            of_rows = rows.squared_norms()
+            squared[index].add_(of_rows).add_(_cross_term(outer, rows, products), alpha=2)
+            reach[index].add_(of_rows.sqrt())
     error = drift.addcmul(reach, reach, value=guard.rounding).sum(0)
-    growth = min(max(1, *(own.left.shape[1] / _SHORT for own, _ in ghosts)), _MOST_GROWTH)
+    growth = min(max(1, *(ghost.left.shape[1] / _SHORT for ghost, _ in ghosts)), _MOST_GROWTH)
     return torch.stack([squared.sum(0), error, error / (guard.tolerated * growth)])
 
 

@@ -1,1 +1,1 @@
-"""What decides whether a pass may be used: the probe, and the guards against writes to the model."""
+"""What keeps a pass from leaving data behind: in buffers, parameters, modules or Python objects."""

@@ -24,7 +24,9 @@ def restored_buffers(
     """
     tables = list(map(own_buffers, modules.values()))
     before = {index: dict(table.items()) for index, table in enumerate(tables) if table}
-    snapshot = _Snapshot([own for table in before.values() for own in table.values() if own is not None])
+    snapshot = _Snapshot(
+        [buffer for table in before.values() for buffer in table.values() if buffer is not None]
+    )
     changed: list[str] = []
     try:
         yield snapshot.compare
@@ -56,20 +58,20 @@ class _Snapshot:
     @torch.no_grad()
     def __init__(self, buffers: Sequence[Tensor]) -> None:
         kinds: dict[Hashable, list[Tensor]] = defaultdict(list)
-        self._sparse = [(own, own.clone()) for own in buffers if own.layout != torch.strided]
+        self._sparse = [(buffer, buffer.clone()) for buffer in buffers if buffer.layout != torch.strided]
         for buffer in buffers:
             if buffer.layout == torch.strided:
                 kinds[type(buffer), buffer.device, buffer.dtype].append(buffer)
-        self._copies = [(own, list(map(_form, own)), _joined(own)) for own in kinds.values()]
+        self._copies = [(alike, list(map(_form, alike)), _joined(alike)) for alike in kinds.values()]
         self._verdicts: list[Download | None] | None = None
 
     @torch.no_grad()
     def compare(self) -> None:
         self._verdicts = [
-            Download((as_bytes(_joined(own)) != as_bytes(copy)).any())
-            if list(map(_form, own)) == forms
+            Download((as_bytes(_joined(alike)) != as_bytes(copy)).any())
+            if list(map(_form, alike)) == forms
             else None
-            for own, forms, copy in self._copies
+            for alike, forms, copy in self._copies
         ]
 
     @torch.no_grad()
@@ -78,10 +80,12 @@ class _Snapshot:
         if self._verdicts is None:
             self.compare()
         suspects = list(self._sparse)
-        for (own, forms, copy), verdict in zip(self._copies, self._verdicts or (), strict=True):
+        for (alike, forms, copy), verdict in zip(self._copies, self._verdicts or (), strict=True):
             if verdict is None or verdict.wait():
                 parts = copy.split([shape.numel() for shape, _ in forms])
-                suspects += [(b, part.view(form[0])) for b, part, form in zip(own, parts, forms, strict=True)]
+                suspects += [
+                    (b, part.view(form[0])) for b, part, form in zip(alike, parts, forms, strict=True)
+                ]
         written = {}
         for buffer, old in suspects:
             if not same_values(buffer, old):

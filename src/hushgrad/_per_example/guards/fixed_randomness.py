@@ -45,7 +45,10 @@ class FixedRandomness(TorchDispatchMode):
     def __init__(self, wide: torch.dtype | None = None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.rounding = torch.finfo(torch.float64).eps
-        self._wide, self._narrow = wide, [own for own in _FLOATS if wide and own.itemsize < wide.itemsize]
+        self._wide, self._narrow = (
+            wide,
+            [dtype for dtype in _FLOATS if wide and dtype.itemsize < wide.itemsize],
+        )
         self.widened: set[torch.dtype] = set()
         self.drawn: set[str] = set()  # the kinds of draws that were made
         self._streams, self._has_used_streams = states_outside_torch(), False
@@ -91,9 +94,9 @@ class FixedRandomness(TorchDispatchMode):
             return args, kwargs
         if not torch.is_grad_enabled() and (name == "_to_copy" or self._wide not in dtypes):
             return args, kwargs
-        self.widened.update(own for own in self._narrow if own in narrow)
+        self.widened.update(dtype for dtype in self._narrow if dtype in narrow)
         args, kwargs = tree_map_only(
-            Tensor, lambda own: own.to(self._wide) if own.dtype in narrow else own, (args, kwargs)
+            Tensor, lambda tensor: tensor.to(self._wide) if tensor.dtype in narrow else tensor, (args, kwargs)
         )
         return args, kwargs | ({"dtype": self._wide} if kwargs.get("dtype") in narrow else {})
 
@@ -111,7 +114,7 @@ class _WideConvolutions(TorchFunctionMode):
 def _facts(func: Any) -> tuple[str, list[str], list[str], bool, bool]:
     """An operator's name, its arguments, those that it writes to, whether it draws, and whether it multiplies."""
     name, schema = operator_name(func), operator_arguments(func)
-    arguments, written = [own for own, _ in schema], [own for own, writes in schema if writes]
+    arguments, written = [name for name, _ in schema], [name for name, writes in schema if writes]
     # The backward operators of attention and RNNs draw their dropout again, and have no tag that says so.
     draws = torch.Tag.nondeterministic_seeded in func.tags or any(
         rate in arguments for rate in _DROPOUT_RATES

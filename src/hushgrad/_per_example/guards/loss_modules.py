@@ -16,7 +16,7 @@ def loss_modules(loss_fn: object, model: nn.Module) -> dict[str, nn.Module]:
     """Those outside `model`, each under its class's name and its path from there."""
     seen = set(model.modules())
     found: dict[str, nn.Module] = {}
-    for holder in (own for own in held_by(loss_fn) if isinstance(own, nn.Module)):
+    for holder in (held for held in held_by(loss_fn) if isinstance(held, nn.Module)):
         name = type(holder).__name__
         found |= holder.named_modules(seen, f"{name}{len(found)}" if name in found else name)
     return found
@@ -55,9 +55,9 @@ def _parts(value: object, names: Set[str]) -> list[object]:
         return list(value.values() if isinstance(value, dict) else value) if len(value) <= MOST_ITEMS else []
     if inspect.ismodule(value) or inspect.isclass(value):
         return []
-    parts = [own for name, own in getattr(value, "__dict__", {}).items() if name in names]
+    parts = [member for name, member in getattr(value, "__dict__", {}).items() if name in names]
     methods = (
         inspect.getattr_static(type(value), name, None)
         for name in sorted({*names, "__call__", "__getitem__"})
     )
-    return [*parts, *(MethodType(own, value) for own in methods if inspect.isfunction(own))]
+    return [*parts, *(MethodType(method, value) for method in methods if inspect.isfunction(method))]

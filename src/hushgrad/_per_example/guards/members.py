@@ -25,12 +25,13 @@ def unchanged_members(modules: Mapping[str, nn.Module]) -> Iterator[None]:
         yield
     finally:
         same = all(itertools.starmap(operator.is_, itertools.zip_longest(_values(tables), _values(before))))
-        for index, (table, old) in () if same else enumerate(zip(tables, before, strict=True)):
-            new = dict(table.items())
-            if names := [name for name in new | old if _held(new.get(name)) != _held(old.get(name))]:
-                changed += [f"{list(modules)[index // 2]}.{name}".lstrip(".") for name in names]
-                table.clear()
-                table.update(old)
+        if not same:
+            for index, (table, old) in enumerate(zip(tables, before, strict=True)):
+                new = dict(table.items())
+                if names := [name for name in new | old if _held(new.get(name)) != _held(old.get(name))]:
+                    changed += [f"{list(modules)[index // 2]}.{name}".lstrip(".") for name in names]
+                    table.clear()
+                    table.update(old)
     if changed:
         raise HushgradError(
             f"The pass adds, replaces or removes {changed[0]!r}, which could carry data into the model without "

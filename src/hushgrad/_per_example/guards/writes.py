@@ -49,17 +49,21 @@ class ExtraStates:
 
     def __init__(self, modules: Mapping[str, nn.Module]) -> None:
         usual = nn.Module.get_extra_state
-        self._modules = {name: own for name, own in modules.items() if type(own).get_extra_state is not usual}
+        self._modules = {
+            name: module for name, module in modules.items() if type(module).get_extra_state is not usual
+        }
         self.save()
 
     def save(self) -> None:
-        self._saved = {name: copy.deepcopy(own.get_extra_state()) for name, own in self._modules.items()}
+        self._saved = {
+            name: copy.deepcopy(module.get_extra_state()) for name, module in self._modules.items()
+        }
 
     def require_unchanged(self) -> None:
         changed = [
             name
-            for name, own in self._modules.items()
-            if not _is_same(own.get_extra_state(), self._saved[name])
+            for name, module in self._modules.items()
+            if not _is_same(module.get_extra_state(), self._saved[name])
         ]
         for name in changed:
             self._modules[name].set_extra_state(self._saved[name])

@@ -61,10 +61,10 @@ def trial(runner: Runner, example: Stack, backward: bool, lockstep: Lockstep | N
     """An example's loss and, with `backward`, its gradient's size; None if it raises. It leaves no trace in Python."""
     lockstep, squares, tape = lockstep or runner.new_pass(), list[Tensor](), Tape(1, "auto")
 
-    def measure(source: TrackedParameter) -> None:
+    def measure(tracked: TrackedParameter) -> None:
         with without_dispatch_modes():
             squares.extend(
-                torch.linalg.vector_norm(record.tensors[0]).double().cpu() ** 2 for record in source.take()
+                torch.linalg.vector_norm(term.tensors[0]).double().cpu() ** 2 for term in tracked.take()
             )
 
     def run() -> Tensor:
@@ -105,14 +105,14 @@ def compare_with_batch(runner: Runner, survey: Survey) -> bool | None:
         )
         if written is None:
             return None
-        written, own = written.detach().double().cpu(), []
+        written, losses_alone = written.detach().double().cpu(), []
         for example in survey.alone:
             randomness.rewind()
             if (loss := trial(runner, example, False)) is None:
                 return None
-            own.append(loss)
+            losses_alone.append(loss)
         tolerance = tolerances(randomness)[0]
-        alone = torch.cat(own)
+        alone = torch.cat(losses_alone)
         if survey.repeats and not randomness.left_to_chance and alone.isfinite().all():
             is_same = same_losses(
                 written.sort().values, alone.sort().values, tolerance

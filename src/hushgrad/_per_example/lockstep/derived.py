@@ -1,7 +1,7 @@
 """Tensors computed from parameters alone: `1 + weight`, a class token, a position bias, a cast.
 
 Such a tensor is recorded like a parameter where it meets the batch. In the backward pass its
-records are pulled back, one operation at a time, to the parameters that it came from.
+terms are pulled back, one operation at a time, to the parameters that it came from.
 """
 
 from collections.abc import Callable, Sequence
@@ -32,15 +32,15 @@ def derive(
     mark: Callable[[Tensor, TrackedParameter], None],
     call: Callable[..., Any] | None = None,
 ) -> Any:
-    """Run `func`, through `call` if given, and `mark` each result that depends on a tracked argument with a source."""
+    """Run `func`, through `call` if given, and `mark` each result that depends on a tracked argument."""
     values, structure = tree_flatten((args, kwargs))
-    tracked, parents, leaves = [], [], []
+    inputs, parents, leaves = [], [], []
     for position, value in enumerate(values):
         if isinstance(value, Tensor):
             values[position] = value.detach()
-            if source := tracked_as(value):
-                tracked.append(value)
-                parents.append(source)
+            if tracked := tracked_as(value):
+                inputs.append(value)
+                parents.append(tracked)
                 leaves.append(values[position].requires_grad_())
     args, kwargs = tree_unflatten(values, structure)
     # This small graph is differentiated on its own, so activation checkpointing must not take it over.
@@ -54,10 +54,10 @@ def derive(
     for position, output in enumerate(outputs):
         if isinstance(output, Tensor) and output.requires_grad:
             shortcut = _shortcut(func, args, kwargs, leaves[0], output) if len(leaves) == 1 else None
-            source = TrackedParameter(parents[0].tape, names, is_derived=True)
-            link = _Link(source, output, leaves, parents, shortcut)
-            outputs[position] = _Derive.apply(link, *tracked)  # type: ignore[no-untyped-call]
-            mark(outputs[position], source)
+            tracked = TrackedParameter(parents[0].tape, names, is_derived=True)
+            link = _Link(tracked, output, leaves, parents, shortcut)
+            outputs[position] = _Derive.apply(link, *inputs)  # type: ignore[no-untyped-call]
+            mark(outputs[position], tracked)
     return tree_unflatten(outputs, structure)
 
 
@@ -65,7 +65,7 @@ def derive(
 class _Link:
     """One operation of the small graph: `output` was computed from `leaves`, the values of `parents`."""
 
-    source: TrackedParameter
+    tracked: TrackedParameter
     output: Tensor
     leaves: list[Tensor]
     parents: list[TrackedParameter]
@@ -73,11 +73,11 @@ class _Link:
 
     def pull_back(self) -> None:
         rest = []
-        for record in self.source.take():
-            if self.shortcut and (moved := self.shortcut(record)):
+        for term in self.tracked.take():
+            if self.shortcut and (moved := self.shortcut(term)):
                 self.parents[0].add(moved)
             else:
-                rest.append(record)
+                rest.append(term)
         if rest:
             values = sum_densely(rest).values
             gradients = values.to(self.output.dtype).reshape(values.shape[0], *self.output.shape)
@@ -96,7 +96,7 @@ class _Derive(torch.autograd.Function):
     """Gives a link its place in the backward pass: after all its uses, while FSDP2 holds its weights."""
 
     @staticmethod
-    def forward(ctx: Any, link: _Link, *tracked: Tensor) -> Tensor:
+    def forward(ctx: Any, link: _Link, *inputs: Tensor) -> Tensor:
         ctx.link = link
         ctx.set_materialize_grads(False)
         return link.output.detach()
@@ -114,57 +114,55 @@ class _Derive(torch.autograd.Function):
 def _shortcut(
     func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], leaf: Tensor, output: Tensor
 ) -> Shortcut | None:
-    """A way to pull records back that keeps their ghost form, where the operation has one."""
+    """A way to pull terms back that keeps their ghost form, where the operation has one."""
     if func is F.embedding and not kwargs.get("scale_grad_by_freq"):
-        return lambda record: _through_lookup(record, args[0], leaf, kwargs.get("padding_idx"))
+        return lambda term: _through_lookup(term, args[0], leaf, kwargs.get("padding_idx"))
     if func is rows_of:
-        return lambda record: _through_fetch(record, args[1].ids, len(leaf))
+        return lambda term: _through_fetch(term, args[1].ids, len(leaf))
     if func.__name__ in _CASTS and output.device == leaf.device:
-        return lambda record: record
+        return lambda term: term
     if output.untyped_storage() is not leaf.untyped_storage() or output.dtype != leaf.dtype:
         return None
     start = int(output.storage_offset() - leaf.storage_offset())
     if output.is_contiguous() and leaf.is_contiguous():
-        return lambda record: _through_window(record, start, leaf.numel() - start - output.numel())
+        return lambda term: _through_window(term, start, leaf.numel() - start - output.numel())
     if leaf.dim() == 2 and (start, output.shape, output.stride()) == (0, leaf.T.shape, leaf.T.stride()):
-        return lambda record: _through_transpose(record, output.shape)
+        return lambda term: _through_transpose(term, output.shape)
     return None
 
 
-def _through_lookup(record: Factors, ids: Tensor, table: Tensor, padding_idx: int | None) -> Factors:
-    values = record.dense().values
+def _through_lookup(term: Factors, ids: Tensor, table: Tensor, padding_idx: int | None) -> Factors:
+    values = term.dense().values
     vectors = values.reshape(values.shape[0], ids.numel(), table.shape[1])
     return looked_up_rows(ids.reshape(1, -1).expand(values.shape[0], -1), vectors, len(table), padding_idx)
 
 
-def _through_fetch(record: Factors, ids: Tensor, height: int) -> Factors:
-    if not isinstance(record, Rows):
-        values = record.dense().values
+def _through_fetch(term: Factors, ids: Tensor, height: int) -> Factors:
+    if not isinstance(term, Rows):
+        values = term.dense().values
         return Rows.of(ids.expand(len(values), -1), values.unflatten(1, (len(ids), -1)), height)
-    return replace(record, ids=ids[record.ids], height=height)
+    return replace(term, ids=ids[term.ids], height=height)
 
 
-def _through_window(record: Factors, before: int, after: int) -> Factors | None:
+def _through_window(term: Factors, before: int, after: int) -> Factors | None:
     """The output is its parent without the first `before` and the last `after` elements."""
     if before == after == 0:
-        return record
-    if not isinstance(record, GhostFactors | Patches | Rows):
-        return Dense(F.pad(record.dense().values, (before, after)))
-    if isinstance(record, Patches):
-        record = record.outer()
-    width = record.split[1]
+        return term
+    if not isinstance(term, GhostFactors | Patches | Rows):
+        return Dense(F.pad(term.dense().values, (before, after)))
+    if isinstance(term, Patches):
+        term = term.outer()
+    width = term.split[1]
     if before % width or after % width:
         return None
-    if isinstance(record, Rows):
-        return replace(
-            record, ids=record.ids + before // width, height=record.height + (before + after) // width
-        )
-    return GhostFactors(F.pad(record.left, (before // width, after // width)), record.right)
+    if isinstance(term, Rows):
+        return replace(term, ids=term.ids + before // width, height=term.height + (before + after) // width)
+    return GhostFactors(F.pad(term.left, (before // width, after // width)), term.right)
 
 
-def _through_transpose(record: Factors, shape: torch.Size) -> Factors | None:
+def _through_transpose(term: Factors, shape: torch.Size) -> Factors | None:
     return (
-        GhostFactors(record.right, record.left)
-        if isinstance(record, GhostFactors) and record.split == shape
+        GhostFactors(term.right, term.left)
+        if isinstance(term, GhostFactors) and term.split == shape
         else None
     )

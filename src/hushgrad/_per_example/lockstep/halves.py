@@ -33,7 +33,7 @@ class ForwardHalf(Pass):
     backward: Callable[[Mapping[int, Tensor]], None]  # takes some leaves' gradients, by their places
 
     def free(self) -> None:
-        """Let go of its graph and its records."""
+        """Let go of its graph and its terms."""
         self.leaves.clear()
         self.retired.clear()
         self.tape.clear()
@@ -88,9 +88,9 @@ class Halves:
                 running(lockstep, is_together),
                 lockstep if is_together else nullcontext(),
             ):
-                for reference, source in derived:  # a checkpointed block may be computed from them again
-                    if source and (tensor := reference()) is not None:
-                        mark(tensor, source)
+                for reference, tracked in derived:  # a checkpointed block may be computed from them again
+                    if tracked and (tensor := reference()) is not None:
+                        mark(tensor, tracked)
                 seed = _Seed.apply([*gradients.values()], *(leaves[place] for place in gradients))  # type: ignore[no-untyped-call]
                 runner.backward(seed, tape, parameters, nodes, None)
             for name in later_writes.keys() - writes.keys():

@@ -35,8 +35,8 @@ _LIKE_ANOTHER = frozenset({"to", "type_as", "view_as", "reshape_as", "expand_as"
 def intercept(cls: object, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
     kwargs = kwargs or {}
     if func is torch.autograd.grad:
-        for source in filter(None, map(tracked_as, _tensors_in(args[1:2]))):
-            source.tape.fail(source.parameters, *DIFFERENTIATED)
+        for tracked in filter(None, map(tracked_as, _tensors_in(args[1:2]))):
+            tracked.tape.fail(tracked.parameters, *DIFFERENTIATED)
     name, getter = func.__name__, func.__name__ == "__get__"
     recording = func.__self__.__name__ in _TRANSPOSES if getter else name not in _UNTOUCHED
     recording = recording and torch.is_grad_enabled() and kwargs.get("out") is None
@@ -47,7 +47,7 @@ def intercept(cls: object, func: Any, types: object, args: Any = (), kwargs: Any
     ):
         return result
     with without_interception():
-        return _record(func, name, args, kwargs) if recording else func(*args, **kwargs)
+        return _run(func, name, args, kwargs) if recording else func(*args, **kwargs)
 
 
 class Tracked(nn.Parameter):
@@ -69,12 +69,12 @@ def is_derived(value: object) -> bool:
     return type(value) is _Derived
 
 
-def mark(tensor: Tensor, source: TrackedParameter) -> None:
-    setattr(tensor, TRACKED_AS, source)
+def mark(tensor: Tensor, tracked: TrackedParameter) -> None:
+    setattr(tensor, TRACKED_AS, tracked)
     if not is_tracing():
-        tensor.__class__ = _Derived if source.is_derived else Tracked
-    if source.is_derived:
-        source.tape.derived.append(weakref.ref(tensor))
+        tensor.__class__ = _Derived if tracked.is_derived else Tracked
+    if tracked.is_derived:
+        tracked.tape.derived.append(weakref.ref(tensor))
 
 
 def _unmark(tensor: Tensor | None) -> None:
@@ -84,16 +84,16 @@ def _unmark(tensor: Tensor | None) -> None:
         delattr(tensor, TRACKED_AS)
 
 
-def _record(func: Callable[..., Any], name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _run(func: Callable[..., Any], name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if name in _LIKE_ANOTHER:
         args = (args[0], *map(plain, args[1:]))
     tensors = _tensors_in((*args, *kwargs.values()) if kwargs else args)
     parameters: tuple[str, ...] = ()
     tape, has_derived = None, False
     for tensor in tensors:
-        if (source := getattr(tensor, TRACKED_AS, None)) is not None:
-            tape, parameters = tape or source.tape, parameters + source.parameters
-            has_derived |= source.is_derived
+        if (tracked := getattr(tensor, TRACKED_AS, None)) is not None:
+            tape, parameters = tape or tracked.tape, parameters + tracked.parameters
+            has_derived |= tracked.is_derived
     if tape is None:
         return func(*args, **kwargs)
     if (is_in_place(name) or kwargs.get("inplace")) and (changed := tracked_as(tensors[0])):
@@ -124,35 +124,35 @@ def tracking(tape: Tape, intercepting: bool) -> Iterator[Track]:
     """Yield a function that puts a parameter on `tape`; all are ordinary again afterwards.
 
     With `intercepting`, a gradient from autograd is an escape. Without it the batch must be a single
-    example, and that gradient is the record. Either way it never stays in `.grad`.
+    example, and that gradient is the term. Either way it never stays in `.grad`.
     """
-    # By id: each parameter with its source, and with the gradient that it had before.
-    tracked: dict[int, tuple[nn.Parameter, TrackedParameter, Tensor | None]] = {}
+    # By id: each parameter with its place on the tape, and with the gradient that it had before.
+    entries: dict[int, tuple[nn.Parameter, TrackedParameter, Tensor | None]] = {}
     hooks = []
 
-    def take_gradient(source: TrackedParameter, owner: Tensor) -> None:
+    def take_gradient(tracked: TrackedParameter, owner: Tensor) -> None:
         if (gradient := owner.grad) is None:
             return
         owner.grad = None
         if intercepting:
             cause = "gets a gradient from an operation without a rule, such as an autograd.Function"
-            tape.fail(source.parameters, cause, Remedy.ADD_RULE)
+            tape.fail(tracked.parameters, cause, Remedy.ADD_RULE)
         else:
-            source.add_gradient(gradient)
+            tracked.add_gradient(gradient)
 
     def track(name: str, parameter: nn.Parameter, gathered: bool) -> None:
-        if id(parameter) in tracked or not parameter.requires_grad:
+        if id(parameter) in entries or not parameter.requires_grad:
             return
-        source = tape.sources.get(name) or tape.sources.setdefault(name, TrackedParameter(tape, (name,)))
-        tracked[id(parameter)] = parameter, source, (earlier := parameter.grad)
+        tracked = tape.tracked.get(name) or tape.tracked.setdefault(name, TrackedParameter(tape, (name,)))
+        entries[id(parameter)] = parameter, tracked, (earlier := parameter.grad)
         if earlier is not None:
             parameter.grad = None
         if gathered:  # FSDP2 would reduce its gradient before the pass ends
-            hooks.append(parameter.register_post_accumulate_grad_hook(partial(take_gradient, source)))
+            hooks.append(parameter.register_post_accumulate_grad_hook(partial(take_gradient, tracked)))
         if intercepting and has_gradient_hook(parameter):
             tape.fail([name], "has a gradient hook, which needs its whole gradient", Remedy.REMOVE_HOOK)
         elif intercepting and type(parameter) is nn.Parameter:
-            mark(parameter, source)
+            mark(parameter, tracked)
 
     try:
         yield track
@@ -161,9 +161,9 @@ def tracking(tape: Tape, intercepting: bool) -> Iterator[Track]:
             hook.remove()
         for reference in tape.derived:
             _unmark(reference())
-        for parameter, _, _ in tracked.values():
+        for parameter, _, _ in entries.values():
             _unmark(parameter)
-        for parameter, source, earlier in tracked.values():
-            take_gradient(source, parameter)
+        for parameter, tracked, earlier in entries.values():
+            take_gradient(tracked, parameter)
             if earlier is not None:
                 parameter.grad = earlier

@@ -33,9 +33,8 @@ class Lockstep:
     must_finish: bool = False  # since other ranks wait in its collectives
     keeps_batch_axis: bool = False  # whether a bare `squeeze()` does
     mode: Callable[[], AbstractContextManager[Any]] = nullcontext  # is in force wherever the user's code runs
-    tested: dict[str, object] | None = (
-        None  # the user's own rules that have passed their test; None to use none
-    )
+    # The user's own rules that have passed their test; None to use none.
+    tested: dict[str, object] | None = None
     # Whether a mean of `cross_entropy` is over the terms that count, whatever their weights, and is 0 without any.
     counts_terms: bool = False
     model: nn.Module | None = None  # to name a module in a message

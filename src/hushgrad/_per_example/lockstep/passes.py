@@ -43,11 +43,11 @@ class Pass:
     compiled: ExampleGradients | None = None  # from a graph, which leaves the tape empty
 
     def gradients(self) -> ExampleGradients:
-        """Hand over the tape's records, which leaves it empty."""
+        """Hand over the tape's terms, which leaves it empty."""
         if self.compiled:
             return self.compiled
-        records = {name: source.take(checked=True) for name, source in self.tape.sources.items()}
-        gradients = ExampleGradients(self.losses, records, self.tape.form)
+        terms = {name: tracked.take(checked=True) for name, tracked in self.tape.tracked.items()}
+        gradients = ExampleGradients(self.losses, terms, self.tape.form)
         gradients.summed = self.tape.summed
         self.tape.clear()
         return gradients
@@ -118,7 +118,7 @@ class Runner:
         return Pass(tape, losses, writes)
 
     def alone(self, batch: Any, lockstep: Lockstep, tape: Tape) -> Pass:
-        """One example under plain autograd, whose gradient is its record."""
+        """One example under plain autograd, whose gradient is its term."""
         with self.recording(lockstep, tape, False) as (parameters, writes), running(lockstep, False):
             before, losses = nodes_made(), one_loss_each(self.losses_of(batch), 1)
             losses = self.backward(losses, tape, parameters, nodes_made() - before, None)
@@ -169,7 +169,7 @@ class Runner:
         """
         lockstep.are_writes_watched = self.watches_writes or not is_together
         if is_together:
-            tape.in_lockstep = functools.partial(tracking.record, lockstep)
+            tape.in_lockstep = functools.partial(tracking.run_tracked, lockstep)
             shims.operators.add_kernels(self.strategy.device.type)
         strategy, parameters, writes = self.strategy, list[nn.Parameter](), dict[str, Write]()
         tape.parameters = strategy.parameters(look_again=False)
@@ -204,8 +204,8 @@ class Runner:
                     with shims.installed():
                         yield parameters, writes
             compare_buffers()
-        for source in tape.sources.values():
-            source.check()
+        for tracked in tape.tracked.values():
+            tracked.check()
 
     def _note_writes(self, lockstep: Lockstep) -> None:
         self.watches_writes |= lockstep.has_written

@@ -1,4 +1,4 @@
-"""Clipping that keeps no record beyond its layer: one backward pass measures the records, and a second sums them.
+"""Clipping that keeps no term beyond its layer: one backward pass measures the terms, and a second sums them.
 
 Both go through the graph of one forward pass, so they meet the same batch and the same random draws.
 """
@@ -44,7 +44,7 @@ def recomputed(
     uses: dict[str, int],
     start: Callable[[Tape], Callable[..., Pass]],
 ) -> Pass:
-    """A pass whose tape holds weighted sums in place of records. `start` gives `Runner.run` on a fresh batch."""
+    """A pass whose tape holds weighted sums in place of terms. `start` gives `Runner.run` on a fresh batch."""
     run, rewind = start(tape), generator_rewinder(runner.strategy.device)
     for may_be_one_pass in (True, False):
         recomputation = Recomputation(runner, tape, clipper, uses, may_be_one_pass)
@@ -61,18 +61,18 @@ def recomputed(
 class Recomputation:
     """One micro-batch's backward passes. All processes run as many, and leave the sums in `tape.summed`.
 
-    `uses` has, for each parameter, the most records that any pass has given it. A parameter's norm has cross terms, so
-    its records wait until that many have come. One that comes later spoils the pass, which is then run again.
-    A record that waits is copied, as a backward function may write its result over the gradient that it was given.
+    `uses` has, for each parameter, the most terms that any pass has given it. A parameter's norm has cross terms, so
+    its terms wait until that many have come. One that comes later spoils the pass, which is then run again.
+    A term that waits is copied, as a backward function may write its result over the gradient that it was given.
 
     Under per-layer clipping a group can be weighed as soon as it is whole, so one pass both measures and sums. If that
-    meets a late record or a doubtful norm, it sets `needs_two_passes`, and the caller must start from the forward pass.
+    meets a late term or a doubtful norm, it sets `needs_two_passes`, and the caller must start from the forward pass.
     """
 
     def __init__(
         self, runner: Runner, tape: Tape, clipper: Clipper, uses: dict[str, int], may_be_one_pass: bool
     ) -> None:
-        self._runner, self._tape, self._weighing, self._uses = runner, tape, clipper, uses
+        self._runner, self._tape, self._clipper, self._uses = runner, tape, clipper, uses
         self._sizes = Counter(clipper.groups.values())
         largest = max(self._sizes.values())
         self._is_one_pass = may_be_one_pass and largest <= max(1, _SMALL_GROUP * self._sizes.total())
@@ -93,11 +93,11 @@ class Recomputation:
 
     def run(self, losses: Tensor, backpropagate: Callable[[bool], None]) -> None:
         """`backpropagate` is told whether to keep the graph."""
-        tape, ranks, groups = self._tape, self._runner.strategy.peers, len(self._weighing.resolutions)
+        tape, ranks, groups = self._tape, self._runner.strategy.peers, len(self._clipper.resolutions)
         self._backpropagate, self._rewind = backpropagate, generator_rewinder(losses.device)
         with self._aside():
             self._losses = losses.detach().double()
-            self._resolutions = upload_numbers(self._weighing.resolutions, losses.device)
+            self._resolutions = upload_numbers(self._clipper.resolutions, losses.device)
         for _ in range(_ROUNDS):
             with self._aside():
                 self._measured = self._losses.new_zeros(groups, 3, tape.batch)
@@ -127,7 +127,7 @@ class Recomputation:
                 self._scatterer.advance(self._sums)
 
     def _pass(self, take: Callable[[str, Sequence[Factors]], None], *, sums: bool) -> HeldSums | None:
-        """Hand each parameter's records to `take`. A recomputed forward pass finds the same buffers each time.
+        """Hand each parameter's terms to `take`. A recomputed forward pass finds the same buffers each time.
 
         A pass that `sums` is the last, and frees the graph as it goes.
         """
@@ -142,8 +142,8 @@ class Recomputation:
                 raise
         self._has_run = True
         with self._aside():
-            for source in self._tape.sources.values():
-                self._release(source)
+            for tracked in self._tape.tracked.values():
+                self._release(tracked)
             for group in list(self._waiting):
                 self._add_group(group)
             if self._sums is not None and self._scatterer:
@@ -151,53 +151,53 @@ class Recomputation:
         made, self._sums = self._sums, None
         return made
 
-    def _receive(self, source: TrackedParameter) -> None:
-        self._seen[name := source.parameters[0]] += 1
+    def _receive(self, tracked: TrackedParameter) -> None:
+        self._seen[name := tracked.parameters[0]] += 1
         if self._seen[name] > self._uses.get(name, 1):
-            source.take()
+            tracked.take()
         elif self._seen[name] == self._uses.get(name, 1):
             with self._aside():
-                self._release(source)
+                self._release(tracked)
         else:
             with self._aside():
-                source.copy_latest()
+                tracked.copy_latest()
 
-    def _release(self, source: TrackedParameter) -> None:
-        if (records := source.take()) and not self._tape.failure:
-            self._take(source.parameters[0], combine(records, self._tape.form))
+    def _release(self, tracked: TrackedParameter) -> None:
+        if (terms := tracked.take()) and not self._tape.failure:
+            self._take(tracked.parameters[0], combine(terms, self._tape.form))
 
     def _late_uses(self) -> dict[str, int]:
         return {name: count for name, count in self._seen.items() if count > self._uses.get(name, 1)}
 
-    def _measured_now(self, records: Sequence[Factors]) -> Tensor:
+    def _measured_now(self, terms: Sequence[Factors]) -> Tensor:
         """The rows of `measure`, [3, batch]."""
-        products = products_for(records[0].tensors[0].device)
-        measured = measure([records], products)
+        products = products_for(terms[0].tensors[0].device)
+        measured = measure([terms], products)
         for index in self._in_float64:
-            measured[:, index] = measure([in_float64(records, index)], products)[:, 0]
+            measured[:, index] = measure([in_float64(terms, index)], products)[:, 0]
         return measured.to(self._losses.device)
 
-    def _measure(self, name: str, records: Sequence[Factors]) -> None:
-        group = self._weighing.groups[name]
+    def _measure(self, name: str, terms: Sequence[Factors]) -> None:
+        group = self._clipper.groups[name]
         if self._sums is not None and len(self._waiting[group]) + 1 < self._sizes[group]:
-            records = [copied(record) for record in records]
-        measured = self._measured_now(records)
+            terms = [copied(term) for term in terms]
+        measured = self._measured_now(terms)
         self._measured[group] += measured
-        self._ceilings[name], self._kept[name] = _ceiling(measured), kinds_and_bytes(records)
+        self._ceilings[name], self._kept[name] = _ceiling(measured), kinds_and_bytes(terms)
         if self._sums is not None:
-            self._waiting[group][name] = records
+            self._waiting[group][name] = terms
             if len(self._waiting[group]) == self._sizes[group]:
                 self._add_group(group)
 
     def _add_group(self, group: int) -> None:
         """Its norms are taken on trust. If `_settle` then doubts one, all of this pass's sums are dropped."""
-        weights = self._weighing.clip_factors_for(safe_norms(self._measured, self._resolutions)[0])[group]
-        weights = weights.where(self._losses.isfinite(), 0)
-        for name, records in self._waiting.pop(group).items():
-            self._add(name, records, weights)
+        clip_factors = self._clipper.clip_factors_for(safe_norms(self._measured, self._resolutions)[0])[group]
+        clip_factors = clip_factors.where(self._losses.isfinite(), 0)
+        for name, terms in self._waiting.pop(group).items():
+            self._add(name, terms, clip_factors)
 
     def _settle(self) -> bool:
-        """Find the weights, for which the host waits. False if the records must be measured again."""
+        """Find the clip factors, for which the host waits. False if the terms must be measured again."""
         if late := self._late_uses():
             self._uses |= late
             return False
@@ -211,7 +211,9 @@ class Recomputation:
         counts &= norms.isfinite().all(0)
         norms[:, ~counts] = torch.nan
         self._summary = fetched[:-1]
-        self._weights = upload(self._weighing.clip_factors_for(norms).where(counts, 0), self._losses.device)
+        self._clip_factors = upload(
+            self._clipper.clip_factors_for(norms).where(counts, 0), self._losses.device
+        )
         return True
 
     def _summing_pass(self) -> HeldSums:
@@ -223,33 +225,33 @@ class Recomputation:
             moved = (
                 sum(self._ceilings.values(), self._moved).sqrt().cpu()
             )  # with those that have not come again
-            norms = self._summary[:-1].norm(dim=0).clamp(min=min(self._weighing.resolutions))
+            norms = self._summary[:-1].norm(dim=0).clamp(min=min(self._clipper.resolutions))
             if self._late_uses() or not ((moved <= _REPEATS_WITHIN * norms) | norms.isnan()).all():
                 self._tape.failure = self._tape.failure or _DIFFERS
         return sums
 
-    def _add_again(self, name: str, records: Sequence[Factors]) -> None:
+    def _add_again(self, name: str, terms: Sequence[Factors]) -> None:
         """No parameter may add more than it was measured at, so that no example's whole gradient passes the bound."""
-        now = _ceiling(self._measured_now(records))
+        now = _ceiling(self._measured_now(terms))
         before = self._ceilings.pop(name) if name in self._ceilings else torch.zeros_like(now)
         self._moved += (now.sqrt() - before.sqrt()).square()
         # One that has more than doubled is left out, as a tiny weight could round up.
         trim = (before / now).sqrt().where(now > before, 1).where(now <= 4 * before, 0)
-        self._add(name, records, self._weights[self._weighing.groups[name]] * trim)
+        self._add(name, terms, self._clip_factors[self._clipper.groups[name]] * trim)
 
-    def _add(self, name: str, records: Sequence[Factors], weights: Tensor) -> None:
+    def _add(self, name: str, terms: Sequence[Factors], clip_factors: Tensor) -> None:
         assert self._sums is not None
-        weights = weights.to(records[0].tensors[0].device, copy=True)
+        clip_factors = clip_factors.to(terms[0].tensors[0].device, copy=True)
         alone = [
-            (record, weights[index, None].clone())
+            (term, clip_factors[index, None].clone())
             for index in self._in_float64
-            for record in in_float64(records, index)
+            for term in in_float64(terms, index)
         ]
         for index in self._in_float64:
-            weights[index] = 0
+            clip_factors[index] = 0
         parameter = self._tape.parameters[name]
         whole = self._runner.strategy.is_under_fsdp(name, parameter)
-        self._sums.add(name, parameter, [*((record, weights) for record in records), *alone], whole)
+        self._sums.add(name, parameter, [*((term, clip_factors) for term in terms), *alone], whole)
 
     @contextmanager
     def _aside(self) -> Iterator[None]:

@@ -127,14 +127,19 @@ def restored_parameters(
             yield
     finally:
         copies = watch.copies if watch else {}
-        for storage, held in watch.in_storage.items() if watch else ():
-            moved = (name for name in held if storage_of(parameters[name]) is not storage)  # by an operator
-            lockstep.rebound |= {parameters[name]: held[name] for name in moved}
+        if watch:
+            for storage, held in watch.in_storage.items():
+                moved = (
+                    name for name in held if storage_of(parameters[name]) is not storage
+                )  # by an operator
+                lockstep.rebound |= {parameters[name]: held[name] for name in moved}
         now = list(map(version, parameters.values()))
         lockstep.has_written = bool(copies or lockstep.rebound) or now != versions
-        for name, parameter in parameters.items() if lockstep.has_written else ():
-            memory, values = copies.get(name, (lockstep.rebound.get(parameter), None))
-            if memory is not None:
+        if lockstep.has_written:
+            for name, parameter in parameters.items():
+                memory, values = copies.get(name, (lockstep.rebound.get(parameter), None))
+                if memory is None:
+                    continue
                 with without_dispatch_modes():
                     if not same_values(parameter.data, memory if values is None else values):
                         writes[name] = Write(name, parameter, parameter.data.clone())

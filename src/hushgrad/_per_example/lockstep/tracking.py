@@ -4,12 +4,10 @@ An operation with a rule runs once, on the plain stacked tensor, and leaves the 
 For any other, each example gets its own view of the parameter, and autograd gives dense gradients.
 """
 
-import string
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -19,9 +17,9 @@ from hushgrad._per_example.factors.kinds import Dense
 from hushgrad._per_example.lockstep.derived import derive
 from hushgrad._per_example.lockstep.intercept import is_in_place, mark
 from hushgrad._per_example.lockstep.level import Lockstep, in_level
-from hushgrad._per_example.rules import RULES
+from hushgrad._per_example.rules import RULES, STACKINGS
 from hushgrad._per_example.rules.custom import CUSTOM
-from hushgrad._per_example.rules.registry import spellings
+from hushgrad._per_example.rules.stacking import Inputs
 from hushgrad._per_example.tape import OperatorContext, Site, Tape, is_tracked, tracked_as
 from hushgrad._torch.private import tree_leaves
 from hushgrad._torch.vmap import is_batched
@@ -32,7 +30,7 @@ _LOOKUPS = frozenset({F.embedding, F.embedding_bag})
 _LINEAR = F.linear
 
 
-def record(
+def run_tracked(
     lockstep: Lockstep,
     tape: Tape,
     site: Site,
@@ -60,7 +58,8 @@ def record(
     elif stacking := STACKINGS.get(func):
         try:
             with lockstep:
-                output = stacking(lockstep, partial(RULES[func], context), batched, *args, **kwargs)
+                inputs = Inputs(batched, partial(stacked, lockstep))
+                output = stacking(inputs, partial(RULES[func], context), *args, **kwargs)
         except Unsupported:
             output = None
         if output is not None:
@@ -69,23 +68,23 @@ def record(
     def viewed(value: Any) -> Any:
         if isinstance(value, list) or type(value) is tuple:
             return (list if isinstance(value, list) else tuple)(map(viewed, value))
-        return own_view(lockstep, value)
+        return view_for_each(lockstep, value)
 
     with lockstep:
         args, kwargs = viewed(args), {name: viewed(value) for name, value in kwargs.items()}
     return func(*args, **kwargs)
 
 
-def own_view(lockstep: Lockstep, value: Any) -> Any:
+def view_for_each(lockstep: Lockstep, value: Any) -> Any:
     """If `value` is tracked, a batched tensor in which each example has its own view. Call it outside the level."""
     return lockstep.apart(stacked(lockstep, value)) if is_tracked(value) else value
 
 
 def stacked(lockstep: Lockstep, tensor: Tensor, copy: Tensor | None = None) -> Tensor:
     """As `Lockstep.stacked`, and the gradient of each row of a tracked tensor, or of its `copy`, is recorded."""
-    if (source := tracked_as(tensor)) is None:
+    if (tracked := tracked_as(tensor)) is None:
         return lockstep.stacked(tensor)
-    context = OperatorContext(source.tape, Site("expand", source.parameters, source.is_derived))
+    context = OperatorContext(tracked.tape, Site("expand", tracked.parameters, tracked.is_derived))
     values = tensor.detach() if copy is None else copy
     return context.on_backward(
         lockstep.stacked(values), (), (tensor,), lambda gradient: (Dense.of(gradient),)
@@ -132,95 +131,3 @@ def _by_custom_rule(
         lockstep.tested[name] = func
     output: Tensor = RULES[func](context, *folded, **kwargs).unflatten(0, (lockstep.size, -1))
     return output
-
-
-# A stacking calls a rule on plain tensors, and returns its output with the examples first; or None if it does not
-# apply. It is given the pass, the rule, the batched tensors, and the operation's arguments.
-Rule = Callable[..., Tensor]
-
-
-def _is_only(tensor: object, batched: Sequence[Tensor]) -> bool:
-    return isinstance(tensor, Tensor) and (not batched or (len(batched) == 1 and batched[0] is tensor))
-
-
-def _by_features(lockstep: Lockstep, rule: Rule, batched: Sequence[Tensor], *args: Any, **kwargs: Any) -> Any:
-    """The operation takes any leading dimensions, so the examples can be one more."""
-    if not (args and _is_only(args[0], batched)):
-        return None
-    return rule(stacked(lockstep, args[0]), *args[1:], **kwargs)
-
-
-def _by_channels(lockstep: Lockstep, rule: Rule, batched: Sequence[Tensor], *args: Any, **kwargs: Any) -> Any:
-    """The examples are folded into the operation's own batch axis."""
-    if not (args and _is_only(args[0], batched) and args[0].dim() > 1):
-        return None
-    images = stacked(lockstep, args[0])
-    return rule(images.flatten(0, 1), *args[1:], **kwargs).unflatten(0, images.shape[:2])
-
-
-def _convolution(lockstep: Lockstep, rule: Rule, batched: Sequence[Tensor], *args: Any, **kwargs: Any) -> Any:
-    has_batch_axis = len(args) < 2 or args[0].dim() == args[1].dim()
-    return (_by_channels if has_batch_axis else _by_features)(lockstep, rule, batched, *args, **kwargs)
-
-
-def _addmm(lockstep: Lockstep, rule: Rule, batched: Sequence[Tensor], *args: Any, **kwargs: Any) -> Any:
-    if len(args) != 3:
-        return None
-    return _by_channels(lockstep, lambda rows: rule(args[0], rows, args[2]), batched, args[1])
-
-
-def _matmul(lockstep: Lockstep, rule: Rule, batched: Sequence[Tensor], *args: Any, **kwargs: Any) -> Any:
-    if len(args) != 2 or len(batched) != 1:
-        return None
-    is_left = batched[0] is args[0]
-    examples, other = lockstep.stacked(batched[0]), args[is_left]
-    if batched[0].dim() < 2:  # a vector
-        if not batched[0].dim() or other.dim() > 2:
-            return None
-        return rule(examples, other) if is_left else rule(other, examples[..., None])[..., 0]
-    examples = examples[(slice(None), *[None] * (other.dim() - batched[0].dim()))]
-    return rule(examples, other) if is_left else rule(other, examples)
-
-
-def _einsum(lockstep: Lockstep, rule: Rule, batched: Sequence[Tensor], equation: Any, *given: Any) -> Any:
-    if not isinstance(equation, str):
-        return None
-    operands = given[0] if isinstance(given[0], list | tuple) else given
-    inputs, arrow, result = equation.replace(" ", "").partition("->")
-    if not arrow:
-        result = "..." * ("..." in inputs) + "".join(
-            sorted(c for c in inputs if c.isalpha() and inputs.count(c) == 1)
-        )
-    letter = next(letter for letter in string.ascii_letters if letter not in equation)
-    terms = [letter * is_batched(x) + term for x, term in zip(operands, inputs.split(","), strict=True)]
-    plain = [lockstep.stacked(operand) if is_batched(operand) else operand for operand in operands]
-    return rule(f"{','.join(terms)}->{letter}{result}", *plain)
-
-
-def _rows(lockstep: Lockstep, rule: Rule, batched: Sequence[Tensor], table: Tensor, ids: Any) -> Any:
-    if not (_is_only(ids, batched) and ids.dtype in (torch.int32, torch.int64)):
-        return None
-    return rule(table, lockstep.stacked(ids))
-
-
-def _index_select(
-    lockstep: Lockstep, rule: Rule, batched: Sequence[Tensor], *args: Any, **kwargs: Any
-) -> Any:
-    if len(args) != 3 or args[1] != 0 or not _is_only(args[2], batched):
-        return None
-    return rule(args[0], 0, lockstep.stacked(args[2]).flatten()).unflatten(0, (lockstep.size, -1))
-
-
-_CONVOLUTIONS = [getattr(torch, f"conv{kind}{dims}d") for kind in ("", "_transpose") for dims in (1, 2, 3)]
-_NORMS_BY_FEATURES = (F.layer_norm, torch.layer_norm, F.rms_norm, torch.rms_norm)
-_OPERATIONS: dict[Any, Sequence[Callable[..., Any]]] = {
-    _by_features: (F.linear, F.embedding, *_NORMS_BY_FEATURES),
-    _by_channels: (F.group_norm, torch.group_norm, F.instance_norm, F.batch_norm),
-    _convolution: _CONVOLUTIONS,
-    _addmm: spellings("addmm"),
-    _matmul: spellings("matmul", "__matmul__", "mm", "bmm", "mv"),
-    _einsum: (torch.einsum,),
-    _rows: (Tensor.__getitem__,),
-    _index_select: spellings("index_select"),
-}
-STACKINGS = {operation: stacking for stacking, operations in _OPERATIONS.items() for operation in operations}

@@ -56,7 +56,7 @@ class Arguments:
         self.order, placements = self._compared() if source.size > 1 else (np.arange(1), [])
         columns = self.stacks[0].columns
         has_one_row = source.size == 1 and any(
-            isinstance(own, Tensor) and 1 in own.shape[1:] for own in columns
+            isinstance(column, Tensor) and 1 in column.shape[1:] for column in columns
         )
         if not (call.needs or call.has_rows or has_one_row):
             raise Refused(_NO_EXAMPLES.format(size=source.size))
@@ -124,7 +124,9 @@ class Arguments:
             found = []
             for tensor, pieces, possible in candidates:
                 moved = [Piece(order[rows], values) for rows, values in pieces]
-                found += [*filter(lambda own: own.matches(tensor, moved, size, tolerance), possible)][:1]
+                found += [
+                    *filter(lambda placement: placement.matches(tensor, moved, size, tolerance), possible)
+                ][:1]
             return found
 
         if len(placements := placed(order := np.arange(size))) < len(tensors):
@@ -156,7 +158,8 @@ def _stack_of(replay: Replay, arguments: Any) -> Stack:
 
 def _exact_form(stack: Stack) -> Hashable:
     columns = (
-        (own.shape, own.dtype) if isinstance(own, Tensor) else identity(own[0]) for own in stack.columns
+        (column.shape, column.dtype) if isinstance(column, Tensor) else identity(column[0])
+        for column in stack.columns
     )
     return stack.structure, *columns
 

@@ -57,7 +57,7 @@ _PADDED_TOO_SOON = (
 class LoopBatch:
     """Only the replay's gradient is used. The loop's own is there to compare.
 
-    If it is not `real`, it has one row of filler. No process has more than `largest_size` examples.
+    If it is not `real`, it has one padding example. No process has more than `largest_size` examples.
     """
 
     def __init__(self, model: Model, collated: Collated, real: bool, largest_size: int) -> None:
@@ -208,7 +208,7 @@ class LoopBatch:
                 if keeps_graph:
                     self._norms_of_weights = self._model.norms_of_weights()
                 else:
-                    self._finish([call for call in self.calls if any(call is own for own, _ in reached)])
+                    self._finish([call for call in self.calls if any(call is other for other, _ in reached)])
         except Exception as error:
             self._refusal = error
             raise
@@ -241,8 +241,10 @@ class LoopBatch:
                 places = [(call.call, position) for position in call.leaves]
                 for end, reading in self._ends:
                     self._add(replay_loss(self._source, end, self._batches, places, reading), [call])
-            later = [own for own in needed_for(end for end, _ in self._ends) if own.number > call.call.number]
-            operands = leaves_of([(own.args, own.kwargs) for own in later])
+            later = [
+                step for step in needed_for(end for end, _ in self._ends) if step.number > call.call.number
+            ]
+            operands = leaves_of([(step.args, step.kwargs) for step in later])
             if (
                 any(type(leaf) is Constant and not leaf.is_public for leaf in operands)
                 and call.has_left_tensors()
@@ -288,7 +290,7 @@ class LoopBatch:
 
     def gradients(self, last: bool) -> Iterator[MicroBatchGradients]:
         """`last` is whether this batch ends a logical one."""
-        calls = [call for call in self.calls if call.records]
+        calls = [call for call in self.calls if call.terms]
         if self._model.strategy.peers.any(not parts.are_grouped_alike(calls)):
             found = parts.by_example(calls, self._losses, self._largest_size)
         else:

@@ -147,23 +147,25 @@ def _agree(
         pieces = replayed.gradients.get(place, [])
         if gradient is None or len(pieces) != len(replayed.losses):
             if any(
-                bool(found.any()) for found in (gradient, *(own for _, own in pieces)) if found is not None
+                bool(found.any())
+                for found in (gradient, *(values for _, values in pieces))
+                if found is not None
             ):
                 return False
             continue
         has_rows = output.placement and output.placement.dim != gradient.dim() - 1
-        project = projection(gradient, [own for _, own in pieces]) if has_rows else torch.clone
-        pieces = [Piece(rows, project(own)) for rows, own in pieces]
+        project = projection(gradient, [values for _, values in pieces]) if has_rows else torch.clone
+        pieces = [Piece(rows, project(values)) for rows, values in pieces]
         if weights:
             pieces = [
-                Piece(rows, _weighted(own, weight))
-                for (rows, own), weight in zip(pieces, weights, strict=True)
+                Piece(rows, _weighted(values, weight))
+                for (rows, values), weight in zip(pieces, weights, strict=True)
             ]
         if output.placement:
             errors, sizes = _differences(project(gradient) * factor, output.placement, order, pieces)
             errors, sizes = errors[counts.to(errors.device)], sizes[counts.to(errors.device)]
         else:  # a mean or a sum hands each example the same gradient, and a shared tensor gathers theirs
-            found = torch.cat([own for _, own in pieces])[counts.to(gradient.device)]
+            found = torch.cat([values for _, values in pieces])[counts.to(gradient.device)]
             expected = gradient[None] * (factor / len(order) if output.reduction == "mean" else factor)
             errors, sizes = norms(found.mean(0) - expected), norms(expected)
         if counts.any() and not is_small(errors, sizes, tolerance):
@@ -183,11 +185,11 @@ def _differences(
     A gradient that is not finite on both sides adds nothing, and counts as equal.
     """
     parts, errors, sizes = placement._replace(is_squeezed=False).split(gradient, len(order)), [], []
-    for rows, own in pieces:
-        shape, theirs = list(map(max, own.shape[1:], parts.shape[1:])), taken(parts, order[rows])
-        is_lost = ~((size := norms(own)).isfinite() | norms(theirs).isfinite())
+    for rows, values in pieces:
+        shape, theirs = list(map(max, values.shape[1:], parts.shape[1:])), taken(parts, order[rows])
+        is_lost = ~((size := norms(values)).isfinite() | norms(theirs).isfinite())
         errors.append(
-            norms(placement.filled(theirs, shape) - placement.filled(own, shape)).masked_fill(is_lost, 0)
+            norms(placement.filled(theirs, shape) - placement.filled(values, shape)).masked_fill(is_lost, 0)
         )
         sizes.append(size.nan_to_num(0, 0))
     return torch.cat(errors), torch.cat(sizes)

@@ -203,16 +203,18 @@ class Model:
     def _ignores_padding(
         self, unpadded: list[Tensor], padded: list[Tensor], randomness: FixedRandomness
     ) -> bool:
-        def agree(own: Tensor, longer: Tensor) -> bool:
+        def agree(short: Tensor, longer: Tensor) -> bool:
             placements = [Placement(0, left=left) for left in self.sides]
-            return own.dim() == longer.dim() and any(
+            return short.dim() == longer.dim() and any(
                 are_close(
-                    placement.overlap(longer, own), placement.overlap(own, longer), tolerances(randomness)[0]
+                    placement.overlap(longer, short),
+                    placement.overlap(short, longer),
+                    tolerances(randomness)[0],
                 )
                 for placement in placements
             )
 
-        self.grows_with_padding = [own.shape for own in unpadded] != [longer.shape for longer in padded]
+        self.grows_with_padding = [short.shape for short in unpadded] != [longer.shape for longer in padded]
         return len(unpadded) == len(padded) and all(map(agree, unpadded, padded))
 
 

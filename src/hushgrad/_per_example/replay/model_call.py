@@ -36,7 +36,7 @@ class ModelCall:
         self.passes: list[Finished] = []
         self.returns_statistic = False  # a Python value that is no function of each example alone
         self.is_waiting = False  # for its backward halves
-        self.records: list[dict[str, list[Factors]]] = []  # of each pass, after those
+        self.terms: list[dict[str, list[Factors]]] = []  # of each pass, after those
         self._gradients: list[dict[int, Tensor]] = []  # for each pass, by the place among the result's leaves
         self._escaped: list[Callable[[], Tensor | None]] = []
         # By the position of each tensor that the loop gets: its place among those leaves, its form, and where the
@@ -53,7 +53,7 @@ class ModelCall:
 
     @property
     def has_gradients(self) -> bool:
-        return bool(self.records) or any(self._gradients)
+        return bool(self.terms) or any(self._gradients)
 
     @property
     def takes_padding(self) -> bool:
@@ -66,7 +66,7 @@ class ModelCall:
         with self.call.settings():
             self.passes = self._model.forward_halves(self.arguments.stacks, self.call.has_grad, self._seeds)
         self._gradients, self.is_waiting = [{} for _ in self.passes], True
-        return [own._replace(rows=self.arguments.order[own.rows]) for own in self._results()]
+        return [result._replace(rows=self.arguments.order[result.rows]) for result in self._results()]
 
     def _results(self) -> list[Results]:
         def counted(finished: Finished) -> Results:
@@ -107,7 +107,7 @@ class ModelCall:
         ordinary: Sequence[Any] = [None] * len(forms)
         self.returns_statistic = differ_in_values(results)
         has_read = any(
-            own.lockstep.has_exposed or own.lockstep.level is None for own in map(_half, self.passes)
+            half.lockstep.has_exposed or half.lockstep.level is None for half in map(_half, self.passes)
         )
         is_enough = all(form.is_enough(results, place) for place, form in enumerate(forms))
         if model.strategy.peers.any(not is_enough or (self.returns_statistic and has_read)):
@@ -117,7 +117,7 @@ class ModelCall:
         self._places, tensors = list(places.values()), []
         for position, place in enumerate(self._places):
             tensor = forms[place].joined(results, place, ordinary[place]).detach()
-            if any(own.leaves[place].requires_grad for own in results):
+            if any(result.leaves[place].requires_grad for result in results):
                 self.leaves[position] = tensor.requires_grad_()
             tensors.append(tensor.clone(memory_format=torch.contiguous_format))
             self.outputs.append(forms[place] if self._forms else Output(Placement(None)))
@@ -139,25 +139,25 @@ class ModelCall:
         return found
 
     def add_gradient(self, position: int, pieces: Sequence[Piece]) -> None:
-        """A filler gets one too, so that it makes the same collectives."""
+        """A padding example gets one too, so that it makes the same collectives."""
         place = self._places[position]
         for finished, gradients in zip(self.passes, self._gradients, strict=True):
             if (leaf := _half(finished).leaves[place]).requires_grad:
-                own = (
+                part = (
                     torch.zeros_like(leaf)
                     if finished.is_padding_example
                     else gathered(pieces, finished.rows).reshape(leaf.shape)
                 )
-                gradients[place] = gradients[place] + own if place in gradients else own
+                gradients[place] = gradients[place] + part if place in gradients else part
 
     def zero_grad(self) -> None:
-        self._gradients, self.records = [{} for _ in self.passes], []
+        self._gradients, self.terms = [{} for _ in self.passes], []
         for leaf in self.leaves.values():
             leaf.grad = None
 
     def backward(self) -> bool:
         """The backward halves. False if they have failed, and the examples must run again one at a time."""
-        records = list[dict[str, list[Factors]]]()
+        terms = list[dict[str, list[Factors]]]()
         try:
             for finished in reversed(self.passes):
                 half, error = _half(finished), None
@@ -166,13 +166,13 @@ class ModelCall:
                         half.backward(self._gradients.pop())
                 except (Exception, Diverged) as caught:
                     error = half.lockstep.failure or caught
-                records.insert(0, {name: source.take() for name, source in half.tape.sources.items()})
+                terms.insert(0, {name: tracked.take() for name, tracked in half.tape.tracked.items()})
                 if self._model.engine.falls_back(half.lockstep, error, half.tape.failure):
                     return False
                 self._escaped += [retired.tensor for retired in half.retired if retired.differs]
         finally:
             self.drop_passes()
-        self.records = records
+        self.terms = terms
         return True
 
     def has_left_tensors(self) -> bool:

@@ -89,8 +89,8 @@ class Sizes:
         """For a call's number at this `position` among them, the likeliest first. It may also be left as written."""
         if call.name not in _TAKE_SIZES and call.name not in SCALINGS:
             return {}
-        kind, own = type(number), self._own.get(number, {})
-        options: dict[Hashable, Any] = {name: kind(alone) for name, alone in own.items()}
+        kind, readings = type(number), self._own.get(number, {})
+        options: dict[Hashable, Any] = {name: kind(alone) for name, alone in readings.items()}
         if self._of_rows and number > 0 and (number % self._size == 0 or number == 1 / self._size):
             each = number / self._size if number >= 1 else 1
             if not (options or self._is_likely(call, number, position)):
@@ -114,8 +114,8 @@ def row_placements(shape: torch.Size, size: int, dim: int) -> dict[Hashable, Pla
     """The ways in which a tensor from elsewhere could have rows for each example, which are usually along `dim`."""
     if size == 1:
         return {}
-    dims = sorted(range(len(shape)), key=lambda own: own != dim)
-    found = [Placement(own) for own in dims if shape[own] == size]
+    dims = sorted(range(len(shape)), key=lambda axis: axis != dim)
+    found = [Placement(axis) for axis in dims if shape[axis] == size]
     if len(shape) > dim and shape[dim] > size and shape[dim] % size == 0:
         found += [Placement(None), Placement(dim, None), Placement(dim)]
     return {AS_WRITTEN if placement.dim is None else placement: placement for placement in found}

@@ -39,7 +39,7 @@ class Output:
 
     def joined(self, results: Sequence[Results], place: int, ordinary: Any) -> Any:
         """The batch's leaf. `ordinary` is an ordinary call's, which is needed unless `is_enough`."""
-        first, size = results[0].leaves[place], sum(len(own.rows) for own in results)
+        first, size = results[0].leaves[place], sum(len(result.rows) for result in results)
         if not isinstance(first, Tensor):
             return ordinary if ordinary is not None else first * size if self.reduction == "sum" else first
         if self.placement:
@@ -59,7 +59,7 @@ class Output:
     def learn(self, ordinary: Tensor, results: Sequence[Results], place: int) -> Sequence[int]:
         """Keep those of `follows` that give an example's part of `ordinary` its shape, and return that."""
         assert self.placement is not None
-        shape = self.placement.split(ordinary, sum(len(own.rows) for own in results)).shape[1:]
+        shape = self.placement.split(ordinary, sum(len(result.rows) for result in results)).shape[1:]
         follows = self.follows or [{None, *results[0].shortfalls}] * len(shape)
         self.follows = [
             {key for key in follows[dim] if _sizes(results, place, dim, key) == {size}}
@@ -76,12 +76,12 @@ class Output:
 
 
 def _sizes(results: Sequence[Results], place: int, dim: int, key: Hashable) -> set[int]:
-    return {own.leaves[place].shape[dim + 1] + own.shortfalls.get(key, 0) for own in results}
+    return {result.leaves[place].shape[dim + 1] + result.shortfalls.get(key, 0) for result in results}
 
 
 def differ_in_values(results: Sequence[Results]) -> bool:
     """Whether the examples have given different numbers or arrays, of which the loop can get only one."""
-    columns = zip(*(own.leaves for own in results), strict=False)
+    columns = zip(*(result.leaves for result in results), strict=False)
     return any(
         len(set(map(identity, column))) > 1
         for column in columns
@@ -90,7 +90,7 @@ def differ_in_values(results: Sequence[Results]) -> bool:
 
 
 def pieces_of(results: Sequence[Results], place: int) -> list[Piece]:
-    return [Piece(own.rows, own.leaves[place].detach()) for own in results]
+    return [Piece(result.rows, result.leaves[place].detach()) for result in results]
 
 
 def outputs_in(
@@ -104,17 +104,17 @@ def outputs_in(
 
     `reductions` are those that a loss among them may have, the likeliest first.
     """
-    if any(len(own.leaves) != len(ordinary) for own in results):
+    if any(len(result.leaves) != len(ordinary) for result in results):
         raise HushgradError(
             "The model's result for one example has other parts than for the batch, as a list with an entry for each "
             "example has. Return tensors with a row for each example, or use PrivateTrainer."
         )
-    size, outputs, differing = sum(len(own.rows) for own in results), [], []
+    size, outputs, differing = sum(len(result.rows) for result in results), [], []
     for place, whole in enumerate(ordinary):
         first, is_same = results[0].leaves[place], True
         if not isinstance(whole, Tensor):
             output = Output(reduction="sum" if type(first) is int and whole == first * size != 0 else "same")
-        elif all(own.leaves[place].shape[1:] == whole.shape for own in results):
+        elif all(result.leaves[place].shape[1:] == whole.shape for result in results):
             values = torch.cat([values for _, values in pieces_of(results, place)])
             output, is_same = _without_rows(whole, values, first.requires_grad, tolerance, reductions)
         else:
@@ -136,7 +136,7 @@ def _with_rows(
     ):
         return Output(found), True
     return Output(
-        min(possible, key=lambda own: own.distance(whole, pieces, size), default=None)
+        min(possible, key=lambda candidate: candidate.distance(whole, pieces, size), default=None)
     ), not possible
 
 

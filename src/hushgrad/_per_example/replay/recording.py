@@ -293,16 +293,16 @@ class Recording:
     def replace_steps(self, call: Call, results: Sequence[Tensor], questions: int) -> None:
         """From now on `call` has made these tensors, and only the first so many questions were asked."""
         with paused(), without_subclasses():
-            own = [
+            results = [
                 tensor
                 for tensor in results
                 if type(tensor) is Recorded and tensor._value.call.number > call.number
             ]
             for storage, write in list(self._writes.items()):
-                if write.number > call.number and any(storage_of(tensor) is storage for tensor in own):
+                if write.number > call.number and any(storage_of(tensor) is storage for tensor in results):
                     del self._writes[storage]
         for position, tensor in enumerate(results):
-            if any(tensor is made for made in own):
+            if any(tensor is made for made in results):
                 self._own(tensor, call, position)
         call.results = len(results)
         del self.questions[questions:]
@@ -357,7 +357,9 @@ class Recording:
         given = [storage_of(leaf) for leaf in leaves_of(operands)]
         found = map(storage_of, result if isinstance(result, tuple | list) else [result])
         _DATA.update(
-            storage for storage in found if storage is not None and not any(storage is own for own in given)
+            storage
+            for storage in found
+            if storage is not None and not any(storage is known for known in given)
         )
 
     def given(self, tensors: list[Tensor], call: Call) -> list[Tensor]:

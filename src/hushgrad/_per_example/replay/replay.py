@@ -240,8 +240,8 @@ class Replay:
 
     def _batch(self) -> list[Any]:
         stack, host = self._stack, torch.device("cpu")
-        own = stack.together(self.lockstep, host) if self._is_together else stack.alone(0, host)
-        return [Absent if column is None else own[column] for column in self._source.collated.columns]
+        values = stack.together(self.lockstep, host) if self._is_together else stack.alone(0, host)
+        return [Absent if column is None else values[column] for column in self._source.collated.columns]
 
     def _operands(self, call: Call) -> tuple[Any, dict[str, Any]]:
         count, call.has_rows = itertools.count(), False
@@ -321,7 +321,7 @@ class Replay:
             # It may be a tokenizer's output, of which no example must see more than its own rows.
             is_sure = call.name == "model" or next(iter(by_row.values()), None) == Placement(source.dim)
             return (
-                {key: own for key, own in by_row.items() if own.dim is not None}
+                {key: placement for key, placement in by_row.items() if placement.dim is not None}
                 if by_row and is_sure
                 else by_row | whole
             )

@@ -109,8 +109,11 @@ def placements_for(
         part = (*shape[:dim], shape[dim] // size, *shape[dim + 1 :])
         for is_squeezed in (False, True)[: 1 + (part[dim] == 1)]:
             expected = part[:dim] + part[dim + 1 :] if is_squeezed else part
-            if all(len(own) == len(expected) for own in alone):
-                misfits = sum(any(own[d] != length for own in alone) for d, length in enumerate(expected))
+            if all(len(example_shape) == len(expected) for example_shape in alone):
+                misfits = sum(
+                    any(example_shape[d] != length for example_shape in alone)
+                    for d, length in enumerate(expected)
+                )
                 for outer, left in ((o, left) for o in _outer_sizes(part[dim]) for left in sides or [False]):
                     found.append(((misfits, part[dim] > 1), Placement(dim, outer, left, is_squeezed)))
     return [placement for _, placement in sorted(found, key=lambda pair: pair[0])]
@@ -131,8 +134,8 @@ def order_in(tensors: Sequence[tuple[Tensor, Sequence[Piece], Placement]], size:
     for tensor, pieces, placement in tensors:
         parts = placement.split(tensor, size)
         for rows, values in pieces:
-            own, all_rows = (placement.overlap(*pair) for pair in ((values, parts), (parts, values)))
-            differences[rows] += torch.cdist(_rounded(own), _rounded(all_rows), p=0).cpu().numpy()
+            shared, all_rows = (placement.overlap(*pair) for pair in ((values, parts), (parts, values)))
+            differences[rows] += torch.cdist(_rounded(shared), _rounded(all_rows), p=0).cpu().numpy()
     order: Rows = linear_sum_assignment(differences)[1]
     return order
 

@@ -3,7 +3,7 @@
 import importlib
 import pkgutil
 
-from hushgrad._per_example.rules.registry import COMPOSITES, RULES
+from hushgrad._per_example.rules.registry import COMPOSITES, RULES, STACKINGS
 
 for _family in pkgutil.iter_modules(__path__):
     importlib.import_module(f"{__name__}.{_family.name}")

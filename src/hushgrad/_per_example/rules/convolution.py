@@ -10,7 +10,8 @@ from torch import Tensor
 from hushgrad._kernels import Geometry, Windows
 from hushgrad._per_example.factors.combining import wants_dense
 from hushgrad._per_example.factors.kinds import Dense, Factors, Patches
-from hushgrad._per_example.rules.registry import RULES
+from hushgrad._per_example.rules.registry import rule
+from hushgrad._per_example.rules.stacking import Inputs, Rule, by_channels, by_features
 from hushgrad._per_example.tape import OperatorContext, autocast_input, is_tracked, plain
 from hushgrad._torch.precision import wide_dtype
 
@@ -66,7 +67,7 @@ def _tap(
         if x is None:
             yield None
         else:  # a transposed convolution is the adjoint of one, so its input and its gradient change places
-            yield _weight_record(context, *((x, gradient) if transposed else (gradient, x)), kernel, options)
+            yield _weight_run(context, *((x, gradient) if transposed else (gradient, x)), kernel, options)
         yield (
             Dense(
                 gradient.unflatten(0, (context.batch, -1))
@@ -85,7 +86,7 @@ def _each(sizes: Sizes, dims: int) -> tuple[int, ...]:
     return given * dims if len(given) == 1 else given
 
 
-def _weight_record(
+def _weight_run(
     context: OperatorContext, coarse: Tensor, fine: Tensor, kernel: torch.Size, options: Options
 ) -> Factors:
     """Pair each position of `coarse` [n, out, *positions] with its patch of `fine` [n, in, *pixels]."""
@@ -97,18 +98,23 @@ def _weight_record(
     else:
         sides = [(side, side) for side in _each(0 if isinstance(padding, str) else padding, dims)]
     geometry = Geometry(tuple(kernel[2:]), strides, dilations, tuple(sides), tuple(coarse.shape[2:]))
-    factors_of = Patches(
+    patches = Patches(
         coarse.unflatten(0, (context.batch, -1)).transpose(1, 2).flatten(2).mT,
         Windows(fine.unflatten(0, (context.batch, -1)), geometry),
     )
     if groups == 1 and not wants_dense(
-        factors_of.left.shape[1], kernel[0], kernel[1:].numel(), context.tape.form
+        patches.left.shape[1], kernel[0], kernel[1:].numel(), context.tape.form
     ):
-        return factors_of
-    return factors_of.multiplied_out(groups, context.tape.narrow)
+        return patches
+    return patches.multiplied_out(groups, context.tape.narrow)
+
+
+def _stack(inputs: Inputs, convolve: Rule, *args: Any, **kwargs: Any) -> Tensor | None:
+    has_batch_axis = len(args) < 2 or args[0].dim() == args[1].dim()
+    return (by_channels if has_batch_axis else by_features)(inputs, convolve, *args, **kwargs)
 
 
 for _func in (torch.conv1d, torch.conv2d, torch.conv3d):
-    RULES[_func] = partial(_convolve, _func)
+    rule(_func, stacking=_stack)(partial(_convolve, _func))
 for _adjoint in (torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d):
-    RULES[_adjoint] = partial(_convolve_transposed, _adjoint)
+    rule(_adjoint, stacking=_stack)(partial(_convolve_transposed, _adjoint))

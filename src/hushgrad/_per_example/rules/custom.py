@@ -99,9 +99,9 @@ def _apply(
     def factors_of(gradient: Tensor, *saved: Tensor) -> list[Dense]:
         given = dict(zip(slots, saved, strict=True))
         results = dict(
-            enumerate(rule(gradient, *(given.get(i, own) for i, own in enumerate(others)), **kwargs))
+            enumerate(rule(gradient, *(given.get(i, other) for i, other in enumerate(others)), **kwargs))
         )
-        records = []
+        terms = []
         for position in tracked:
             rows, wanted = results.get(position), (len(gradient), *given[position].shape)
             if rows is None or rows.shape != wanted:
@@ -109,8 +109,8 @@ def _apply(
                     f"The rule for {context.site.operation} gave {None if rows is None else list(rows.shape)} for "
                     f"argument {position}. Return one entry for each argument, this one of shape {list(wanted)}."
                 )
-            records.append(summed_over_tokens(context.tokens(rows, rows.dim() - 1)))
-        return records
+            terms.append(summed_over_tokens(context.tokens(rows, rows.dim() - 1)))
+        return terms
 
     output = run(*map(plain, args), **kwargs)
     return context.on_backward(output, [args[i] for i in slots], [args[i] for i in tracked], factors_of)

@@ -20,7 +20,7 @@ def _assign(target: Tensor, index: Any, value: Any) -> Any:
     if is_tracked(target) or not is_tracked(value):
         return NotImplemented
     parts = index if isinstance(index, tuple) else (index,)
-    others = [place for place, own in enumerate(parts) if not isinstance(own, int | slice | EllipsisType)]
+    others = [place for place, part in enumerate(parts) if not isinstance(part, int | slice | EllipsisType)]
     if not others:
         target = target[index]
         mask = torch.ones_like(target, dtype=torch.bool)
@@ -29,7 +29,7 @@ def _assign(target: Tensor, index: Any, value: Any) -> Any:
         if len(others) > 1 or getattr(mask, "dtype", None) is not torch.bool or ... in before:
             return NotImplemented
         target = target[(*before, *[slice(None)] * mask.dim(), *after)]
-        width = target.dim() - mask.dim() - sum(isinstance(own, slice) for own in before)
+        width = target.dim() - mask.dim() - sum(isinstance(part, slice) for part in before)
         if value.numel() != value.shape[max(0, value.dim() - width) :].numel():  # one for each place
             return NotImplemented
         mask = mask.to(target.device)[(..., *[None] * width)]

@@ -1,4 +1,4 @@
-"""`F.embedding` and `F.embedding_bag`. Their records grow with the ids, and never with the table."""
+"""`F.embedding` and `F.embedding_bag`. Their terms grow with the ids, and never with the table."""
 
 import torch
 import torch.nn.functional as F
@@ -14,7 +14,7 @@ _BY_FREQUENCY = "has scale_grad_by_freq=True, which counts ids over the whole ba
 
 
 def looked_up_rows(ids: Tensor, vectors: Tensor, height: int, padding_idx: int | None = None) -> Rows:
-    """The record of a lookup, from ids [batch, tokens] and their gradients [batch, tokens, width]."""
+    """The term of a lookup, from ids [batch, tokens] and their gradients [batch, tokens, width]."""
     if padding_idx is not None:
         vectors = vectors.masked_fill((ids == padding_idx % height)[..., None], 0)
     return Rows.of(ids, vectors, height)
@@ -42,7 +42,7 @@ def _embedding(
     return context.on_backward(output, [input], [weight], factors_of)
 
 
-@rule(F.embedding_bag)
+@rule(F.embedding_bag, stacking=None)
 def _embedding_bag(
     context: OperatorContext,
     input: Tensor,

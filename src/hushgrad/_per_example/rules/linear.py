@@ -1,5 +1,7 @@
 """`F.linear` and `addmm`."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -7,6 +9,7 @@ from torch import Tensor
 from hushgrad._per_example.causes import Unsupported
 from hushgrad._per_example.factors.kinds import Dense, Factors, GhostFactors
 from hushgrad._per_example.rules.registry import COMPOSITES, rule, spellings
+from hushgrad._per_example.rules.stacking import Inputs, Rule, by_channels
 from hushgrad._per_example.tape import OperatorContext, autocast_input, is_tracked, plain
 from hushgrad._torch.precision import wide_dtype
 
@@ -14,7 +17,7 @@ _torch_linear = F.linear  # which a pass replaces
 
 
 def summed_over_tokens(gradient: Tensor) -> Dense:
-    """A bias's record, from its output's gradient [batch, tokens, width]."""
+    """A bias's term, from its output's gradient [batch, tokens, width]."""
     return Dense.of(gradient if gradient.shape[1] == 1 else gradient.sum(1, dtype=wide_dtype(gradient.dtype)))
 
 
@@ -23,18 +26,24 @@ def _linear(context: OperatorContext, input: Tensor, weight: Tensor, bias: Tenso
     if weight.dim() != 2 or (bias is not None and is_tracked(bias) and bias.shape != weight.shape[:1]):
         raise Unsupported("goes through linear with a weight that is no matrix, or a bias that is broadcast")
     input = autocast_input(input)
-    return _tap(
+    return _hooked(
         context, _torch_linear(input, plain(weight), plain(bias)), input, weight, bias, transposed=False
     )
 
 
-@rule(*spellings("addmm"))
+def _stack_addmm(inputs: Inputs, addmm: Rule, *args: Any, **kwargs: Any) -> Tensor | None:
+    if len(args) != 3:
+        return None
+    return by_channels(inputs, lambda rows: addmm(args[0], rows, args[2]), args[1])
+
+
+@rule(*spellings("addmm"), stacking=_stack_addmm)
 def _addmm(context: OperatorContext, input: Tensor, mat1: Tensor, mat2: Tensor) -> Tensor:
     mat1 = autocast_input(mat1)
-    return _tap(context, torch.addmm(plain(input), mat1, plain(mat2)), mat1, mat2, input, transposed=True)
+    return _hooked(context, torch.addmm(plain(input), mat1, plain(mat2)), mat1, mat2, input, transposed=True)
 
 
-def _tap(
+def _hooked(
     context: OperatorContext, output: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool
 ) -> Tensor:
     """The weight is [outputs, inputs], or the other way round if `transposed`."""

@@ -15,6 +15,7 @@ from hushgrad._per_example.causes import Unsupported
 from hushgrad._per_example.factors.kinds import Dense
 from hushgrad._per_example.rules.linear import summed_over_tokens
 from hushgrad._per_example.rules.registry import rule
+from hushgrad._per_example.rules.stacking import by_channels
 from hushgrad._per_example.tape import OperatorContext, is_tracked, plain
 from hushgrad._torch.precision import wide_dtype, widen
 
@@ -35,7 +36,7 @@ def _tap_features(
     """The parameters span the last `features` dimensions. They are a weight and a bias, or RMS norm's weight."""
     if not is_tracked(affine[0]):
         return context.on_backward(
-            output, [], affine[1:], lambda own: [summed_over_tokens(context.tokens(own, features))]
+            output, [], affine[1:], lambda gradient: [summed_over_tokens(context.tokens(gradient, features))]
         )
     centred = len(affine) == 2
 
@@ -100,7 +101,7 @@ def _rms_norm(
     return _tap_features(context, output, input, (weight,), len(shape), eps)
 
 
-@rule(F.group_norm, torch.group_norm)
+@rule(F.group_norm, torch.group_norm, stacking=by_channels)
 def _group_norm(
     context: OperatorContext,
     input: Tensor,
@@ -125,7 +126,7 @@ def _with_frozen(mean: Affine, variance: Affine, eps: float) -> ByChannel:
     return both
 
 
-@rule(F.instance_norm)
+@rule(F.instance_norm, stacking=by_channels)
 def _instance_norm(
     context: OperatorContext,
     input: Tensor,
@@ -144,7 +145,7 @@ def _instance_norm(
     return _tap_channels(context, output, input, weight, bias, _with_frozen(*statistics, eps))
 
 
-@rule(F.batch_norm)
+@rule(F.batch_norm, stacking=by_channels)
 def _batch_norm(
     context: OperatorContext,
     input: Tensor,

@@ -72,8 +72,10 @@ def _all_steps(cell: Cell, input: Tensor, hx: Any, weights: Any, has_biases: Any
         for reverse in range(directions):
             index = layer * directions + reverse
             state = tuple(part[index] for part in _as_state(hx))
-            own = weights[index * each : (index + 1) * each]
-            output, state = _scan(cell, sequence.flip(0) if reverse else sequence, state, own, has_biases)
+            of_layer = weights[index * each : (index + 1) * each]
+            output, state = _scan(
+                cell, sequence.flip(0) if reverse else sequence, state, of_layer, has_biases
+            )
             outputs.append(output.flip(0) if reverse else output)
             finals.append(state)
         sequence = torch.cat(outputs, 2)

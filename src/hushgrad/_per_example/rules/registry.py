@@ -6,20 +6,27 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from hushgrad._per_example.rules.stacking import Stacking, by_features
+
 Operation = Callable[..., Any]
 _Function = TypeVar("_Function", bound=Operation)
 
-# A rule takes a `OperatorContext` and the operation's arguments. It runs the operation on the tracked tensors'
-# plain values and taps the result, or raises `Unsupported` before it has changed anything.
+# A rule takes an `OperatorContext` and the operation's arguments. It runs the operation on the tracked tensors'
+# plain values and hooks the result, or raises `Unsupported` before it has changed anything.
 RULES: dict[Operation, Operation] = {}
+STACKINGS: dict[Operation, Stacking] = {}
 # A composite is rewritten in terms of other operations, which are intercepted in their turn.
 # It may return NotImplemented.
 COMPOSITES: dict[Operation, Operation] = {}
 
 
-def rule(*operations: Operation) -> Callable[[_Function], _Function]:
+def rule(*operations: Operation, stacking: Stacking | None = by_features) -> Callable[[_Function], _Function]:
+    """Register the rule for `operations`. Without a `stacking`, only a shim reaches it."""
+
     def register(function: _Function) -> _Function:
         RULES.update(dict.fromkeys(operations, function))
+        if stacking:
+            STACKINGS.update(dict.fromkeys(operations, stacking))
         return function
 
     return register

@@ -182,7 +182,7 @@ def _without(examples: MicroBatches, index: int) -> MicroBatches:
 
 def _flat(gradients: ExampleGradients) -> dict[str, Tensor]:
     spoilt = 0 * float(gradients.losses)
-    return {name: factors.dense().values[0] + spoilt for name, [factors] in gradients.records.items()}
+    return {name: factors.dense().values[0] + spoilt for name, [factors] in gradients.terms.items()}
 
 
 def _length(parts: Iterable[Tensor]) -> float:

@@ -37,11 +37,11 @@ def _linear(
                 and (bias is None or bias.shape == weight.shape[:1])
                 and not is_tracing()
             ):
-                source = torch.is_grad_enabled() and (tracked_as(weight) or tracked_as(bias))
+                tracked = torch.is_grad_enabled() and (tracked_as(weight) or tracked_as(bias))
                 with lockstep:
-                    if not source:
+                    if not tracked:
                         return lockstep.apart(original(lockstep.stacked(input), weight, bias))
-                    context = OperatorContext(source.tape, Site("linear", source.parameters, False))
+                    context = OperatorContext(tracked.tape, Site("linear", tracked.parameters, False))
                     return lockstep.apart(_LINEAR_RULE(context, lockstep.stacked(input), weight, bias))
     return original(input, weight, bias)
 
