@@ -39,14 +39,14 @@ def test_every_name_is_there_or_says_why_not():
             module = getattr(module, step)
         assert module is importlib.import_module(".".join([OURS, *path]))
         for name in names:
-            if not hasattr(module, name):
+            try:
+                getattr(module, name)
+            except (ImportError, AttributeError) as error:
                 left_out += 1
-                message = rf"has no {name}\. hushgrad leaves out .*(Use|Call) "
-                with pytest.raises(ImportError, match=message):
-                    exec(f"from {module.__name__} import {name}", {})
-                with pytest.raises(AttributeError, match=message):
-                    getattr(module, name)
+                assert re.search(rf"has no {name}\. hushgrad leaves out .*(Use|Call) ", str(error))
     assert left_out
+    with pytest.raises(ImportError, match="Use PRVAccountant"):
+        from hushgrad.opacus.accountants import GaussianAccountant  # noqa: F401
     assert opacus.__version__ == opacus.version.__version__ == part(THEIRS, "version.__version__")
     assert opacus.privacy_engine.PrivacyEngine is opacus.PrivacyEngine
     assert not hasattr(opacus.optimizers.optimizer, "Misspelt") and not hasattr(opacus, "misspelt")

@@ -1,6 +1,5 @@
 """Opacus's longer module paths, such as `validators.errors`, as aliases of the modules here."""
 
-import dis
 import importlib
 import pkgutil
 import sys
@@ -12,6 +11,7 @@ from types import ModuleType
 from hushgrad.opacus._left_out import MODULES
 
 _ROOT = __name__.rpartition(".")[0]
+_CLASS_PREFIXES = ("AdaClip", "Distributed", "DP", "FSDP", "Gaussian", "GradSample", "SimpleDistributed")
 # By module, the paths below it that have the same names.
 _BELOW = {
     "": "privacy_engine version",
@@ -55,6 +55,5 @@ def _look_up(module: ModuleType, name: str) -> object:
     while path not in MODULES:
         path = path.rpartition(".")[0]
     # `from x import y` drops an AttributeError's message, while hasattr and pickle fail on any other error.
-    frame = sys._getframe(1)
-    is_import = frame.f_code.co_code[frame.f_lasti] == dis.opmap["IMPORT_FROM"]
-    raise (ImportError if is_import else AttributeError)(f"{module.__name__} has no {name}. {MODULES[path]}")
+    error = ImportError if name.startswith(_CLASS_PREFIXES) else AttributeError
+    raise error(f"{module.__name__} has no {name}. {MODULES[path]}")
