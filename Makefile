@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint docs
+.PHONY: demo test test-heavy lint docs
 
 demo: $(READY)
 	$(BIN)/python examples/digits.py
 
 test: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile
+
+test-heavy: $(READY)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --heavy -m heavy
 
 lint: $(READY)
 	$(BIN)/ruff check .

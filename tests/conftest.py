@@ -14,11 +14,14 @@ def pytest_addoption(parser):
     parser.addoption("--heavy", action="store_true", help="also run the tests marked heavy")
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("heavy") and not item.config.getoption("--heavy"):
-        pytest.skip("runs with --heavy")
-    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+def pytest_collection_modifyitems(config, items):
+    """Deselect, so that a skip in the summary always means something."""
+    wanted = {"heavy": config.getoption("--heavy"), "cuda": torch.cuda.is_available()}
+    left_out = {
+        item for item in items if not all(wanted.get(mark.name, True) for mark in item.iter_markers())
+    }
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -6,6 +6,7 @@ import math
 import numpy as np
 import pytest
 from scipy import stats
+from support.seeds import for_seeds
 
 from hushgrad import CorrelatedNoise, HushgradError, accounting
 from hushgrad._privacy.mechanisms import CorrelatedDPSGD, Keys, correlated, make_plan
@@ -44,7 +45,7 @@ def test_the_noise_matches_figures_that_were_computed_apart(settings, sigma, sca
     assert 0.99 * settings[3] <= accounting.epsilon([plan.mechanism.cost(plan.steps)], 1e-5) <= settings[3]
 
 
-@pytest.mark.parametrize("seed", [0, 1, 2, *(pytest.param(n, marks=pytest.mark.heavy) for n in range(3, 40))])
+@for_seeds(range(3), range(3, 40))
 def test_the_chosen_settings_never_do_worse_than_independent_noise(seed):
     rng = np.random.default_rng(seed)
     batch, steps, epsilon = int(10 ** rng.uniform(1.5, 4)), int(10 ** rng.uniform(0, 3)), rng.uniform(1, 10)

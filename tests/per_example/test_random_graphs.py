@@ -2,12 +2,12 @@
 
 import random
 
-import pytest
 import torch
 import torch.nn.functional as F
 from support.mixers import HONEST, MIXERS
 from support.modules import wavy_loss
 from support.oracle import assert_step_is_exact
+from support.seeds import for_seeds
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -57,15 +57,13 @@ class Graph(nn.Module):
         tokens, scale = batch
         values = [(self.table(tokens) + self.shift) * scale[:, None, None]]
         for node, (operation, inputs, choices) in enumerate(self.nodes):
-            own = (pool[choice] for pool, choice in zip(self.pools, choices, strict=True))
-            values.append(operation(sum(values[i] for i in inputs), *own).tanh() + values[-1] / 4)
+            operands = (pool[choice] for pool, choice in zip(self.pools, choices, strict=True))
+            values.append(operation(sum(values[i] for i in inputs), *operands).tanh() + values[-1] / 4)
             values[-1] = self.planted.get(node, nn.Identity())(values[-1])
         return F.linear(values[-1], self.table.weight) if self.tied else values[-1]
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(50), *(pytest.param(seed, marks=pytest.mark.heavy) for seed in range(50, 120))]
-)
+@for_seeds(range(50), range(50, 120))
 def test_equals_the_loop(seed):
     chance = random.Random(seed)
     torch.manual_seed(seed)
@@ -83,9 +81,7 @@ def test_equals_the_loop(seed):
     )
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(len(MIXERS)), *(pytest.param(seed, marks=pytest.mark.heavy) for seed in range(100, 400))]
-)
+@for_seeds(range(len(MIXERS)), range(100, 400))
 def test_a_planted_mixer_moves_no_other_examples_norm(seed):
     chance = random.Random(seed)
     torch.manual_seed(seed)
