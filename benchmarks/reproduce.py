@@ -195,7 +195,7 @@ def plot(path, results):
             left.plot(steps, result["bounds"] * (1 if run.adaptive else len(steps)), **style)
             label = f"{'adaptive' if run.adaptive else 'fixed'}, {start}: {result['accuracy']:.1f}%"
             right.plot(*zip(*result["curve"], strict=True), label=label, **style)
-    left.set(ylabel="clipping bound", yscale="log")
+    left.set(ylabel="clipping norm", yscale="log")
     right.set(ylabel="test accuracy (%)", ylim=(0, 100))
     for panel in (left, right):
         panel.set(xlabel="steps")

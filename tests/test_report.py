@@ -147,7 +147,7 @@ def test_a_run_without_noise_claims_nothing(drawn, tmp_path):
     assert float(parsed(report)["epsilon"]) == math.inf
     assert "differentially private" not in report.markdown()
     report.plot(tmp_path / "run.svg")
-    assert list(drawn) == ["clipping bound"]
+    assert list(drawn) == ["clipping norm"]
 
 
 def test_before_any_step(tmp_path):

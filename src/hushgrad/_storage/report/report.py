@@ -159,7 +159,7 @@ class Report:
         # Each clipping norm is drawn level, from the step at which it came into force to the next change.
         edges = [taken for taken, _ in ledger.bounds] + [self.steps]
         levels = [value for _, value in ledger.bounds for _ in range(2)]
-        curves["clipping bound"] = sorted(edges[:-1] + edges[1:]), levels
+        curves["clipping norm"] = sorted(edges[:-1] + edges[1:]), levels
         if ledger.losses:
             curves["noised loss"] = plots.averaged(ledger.losses)
         plots.plot_over_steps(Path(path), curves, title=title)

@@ -63,7 +63,7 @@ def _claims(report: Mapping[str, Any], unit: str) -> list[str]:
     attack, (change, question, _) = report["attack"], _RELATIONS[report["neighbouring_relation"]]
     return [
         f"{subject} (ε = {round_up(report['epsilon'])}, δ = {report['delta']:.12g})-differentially private for "
-        f"{change.format(unit)}. That covers {weights}, the optimizer's state, the clipping bounds{losses}, "
+        f"{change.format(unit)}. That covers {weights}, the optimizer's state, the clipping norms{losses}, "
         "and whatever is computed from these alone.",
         f"In plain words: an attacker sees all that, and must say whether a given {unit} {question}. If they "
         f"wrongly say yes for at most {attack['false_alarm_rate']:.0%} of those that were not, they find at most "
@@ -117,7 +117,7 @@ def _rows(report: Mapping[str, Any], unit: str) -> dict[str, str]:
         "Noise": noise,
         "Steps": f"{report['steps']:,}{planned}",
         "Clipping rule": _as_cell(f"{clipping['rule']}({settings})"),
-        "Clipping bound": _span(norms) if norms else UNRECORDED if report["steps"] else "none used yet",
+        "Clipping norm": _span(norms) if norms else UNRECORDED if report["steps"] else "none used yet",
         "Training loss": loss,
         "Earlier runs counted": f"{len(report['earlier']) or 'none'}",
         "Accountant": _ACCOUNTANTS[report["accountant"]],
