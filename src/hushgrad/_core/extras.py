@@ -13,9 +13,19 @@ _BESIDES = ("peft>=0.22", "accelerate>=1.3")
 _HF = ("transformers>=5.27,<6", *_BESIDES)
 PACKAGES = {
     "cuda": ("triton>=3.6",),
-    "finetune": (*_HF, "pandas>=2.2", "pyarrow>=15", "jinja2>=3.1", "filelock>=3.12"),
+    "finetune": (
+        *_HF,
+        "pandas>=2.2",
+        "pyarrow>=15",
+        "jinja2>=3.1",
+        "filelock>=3.12",
+        "matplotlib>=3.8",
+        "pillow>=10",
+    ),
     "hf": ("transformers>=5.4,<6", *_BESIDES),
     "plot": ("matplotlib>=3.8",),
+    "qlora": ("bitsandbytes>=0.49",),
+    "tensorboard": ("tensorboard>=2.16",),
     "trl": (*_HF, "trl>=1.20,<1.21"),
 }
 

@@ -26,7 +26,7 @@ def _stack_index(inputs: Inputs, select: Rule, *args: Any, **kwargs: Any) -> Ten
     if len(args) != 3 or args[1] != 0 or not inputs.differ_only_in(args[2]):
         return None
     ids = inputs.stack(args[2])
-    return select(args[0], 0, ids.flatten()).unflatten(0, (ids.shape[0], -1))
+    return torch.unflatten(select(args[0], 0, ids.flatten()), 0, (ids.shape[0], -1))
 
 
 @rule(*spellings("index_select"), stacking=_stack_index)

@@ -7,6 +7,7 @@ examples first, or None if the call has another form. Each example then gets its
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+import torch
 from torch import Tensor
 
 Rule: TypeAlias = Callable[..., Tensor]
@@ -37,4 +38,4 @@ def by_channels(inputs: Inputs, rule: Rule, *args: Any, **kwargs: Any) -> Tensor
     if not (args and inputs.differ_only_in(args[0]) and args[0].dim() > 1):
         return None
     images = inputs.stack(args[0])
-    return rule(images.flatten(0, 1), *args[1:], **kwargs).unflatten(0, images.shape[:2])
+    return torch.unflatten(rule(images.flatten(0, 1), *args[1:], **kwargs), 0, images.shape[:2])
