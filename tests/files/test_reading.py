@@ -4,14 +4,25 @@ import json
 import random
 
 import pandas as pd
+import pyarrow as pa
+import pyarrow.feather
+import pyarrow.parquet
 import pytest
 from support.chats import turns
 
-from hushgrad._cli.files import InputError, read_examples
+from hushgrad._cli.files import InputError, read_examples, read_table
+from hushgrad._cli.files.cells import require_one_spelling
 
 ROWS = [("Très bon, really", "1"), ('she said "no"; twice', "0"), ("NA", "1")]
 CSV = 'text,label\n"Très bon, really",1\n"she said ""no""; twice",0\nNA,1\n'
 JSONL = "".join(json.dumps({"label": int(label), "text": text}) + "\n" for text, label in ROWS)
+FRAME = pd.DataFrame(ROWS, columns=["text", "label"])
+ORIENTS = ["columns", "index", "records", "split", "table"]
+
+
+def feather(frame):
+    frame.to_feather(file := io.BytesIO(), compression="zstd")
+    return file.getvalue()
 
 
 @pytest.fixture
@@ -33,8 +44,16 @@ def read(tmp_path):
         ("crlf.csv", CSV.replace("\n", "\r\n")),
         ("cr.csv", CSV.replace("\n", "\r")),
         ("blank-rows.csv", "\n" + CSV.replace("\n", "\n\n,\n")),
-        ("floats.csv", CSV.replace(",1", ",1.0").replace(",0", ",0.00E+00")),
-        ("semi.csv", ' Label ;id;TEXT;\n1;7;Très bon, really;\n0;8;"she said ""no""; twice";\n1,0;9;NA;\n'),
+        ("floats.jsonl", JSONL.replace(": 1,", ": 1.0,")),
+        ("spaced.csv", CSV.replace(",label", ", label").replace(",1", ", 1").replace(",0", ', "0"')),
+        ("commas.csv", CSV.replace("label", "label" + "," * 16_000)),
+        *((f"{orient}.json", FRAME.to_json(orient=orient)) for orient in ORIENTS),
+        ("lists.json", json.dumps(FRAME.to_dict("list"))),
+        ("wrapped.json", json.dumps({"version": "1.1", "rows": FRAME.to_dict("records")}, indent=1)),
+        ("indexed.parquet", FRAME.set_index("text").to_parquet()),
+        ("twice.parquet", FRAME.set_index("label", drop=False).to_parquet()),
+        ("a.feather", feather(FRAME)),
+        ("semi.csv", ' Label ;id;TEXT;\n1;7;Très bon, really;\n0;8;"she said ""no""; twice";\n1;9;NA;\n'),
         ("raw.tsv", "sentence\tlabel\n" + "".join(f"{text}\t{label}\n" for text, label in ROWS)),
         ("lines.jsonl", JSONL.replace("\n", "\r\n\r\n").encode("utf-8-sig")),
         ("lines.txt", JSONL),
@@ -99,6 +118,12 @@ def test_what_the_csv_module_writes_comes_back(read, delimiter):
         ("a.csv", CSV + '"open,1\nnext,0\n', "line 5 has a stray quote"),
         ("a.csv", CSV + "good,\n", "line 5 has no label"),
         ("a.csv", CSV + "good,#N/A\n", "line 5 has no label"),
+        ("a.csv", CSV + "good,\\N\n", "line 5 has no label"),
+        ("a.csv", CSV + "good,<NA>\n", "line 5 has no label"),
+        ("a.csv", CSV + "\\N,1\n", "line 5 has no text"),
+        ("a.json", json.dumps({"train": [{"text": "a"}], "test": [{"text": "b"}]}), "several lists of rows"),
+        ("a.json", json.dumps({"text": ["a", "b"], "label": [1]}), "different lengths"),
+        ("a.feather", "text,label", "not a Feather file"),
         ("a.csv", CSV + ",1\n", "line 5 has no text"),
         ("a.csv", "text,label\na,pos\nb,Pos\n", "Spell each label one way"),
         ("a.csv", CSV.encode("cp1252"), "line 2 is not utf-8.*--encoding"),
@@ -178,7 +203,7 @@ def test_chats_and_people_are_the_same_in_every_format(tmp_path, suffix):
 def test_a_person_spelt_in_two_ways_is_one(tmp_path):
     names = ["Zo\u00eb", " zoe\u0308", 7, "7", 7.0]
     found = read_examples(
-        saved(tmp_path, [{"text": "a", "who": own} for own in names]), columns={"person": "who"}
+        saved(tmp_path, [{"text": "a", "who": name} for name in names]), columns={"person": "who"}
     )
     assert [row["person"] for row in found.rows] == ["zoë", "zoë", "7", "7", "7"]
 
@@ -231,3 +256,85 @@ def test_rows_of_two_forms_are_refused(tmp_path):
     (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
     with pytest.raises(InputError, match="line 2 has a list of turns, and line 1 only text"):
         read_examples(tmp_path / "a.jsonl")
+
+
+def test_cells_stay_as_they_were_typed(read, tmp_path):
+    codes = ["038.0", "038.9", "250.0", "250.00", "1E+02"]
+    assert [label for _, label in read("a.csv", "text,label\n" + "".join(f"a,{c}\n" for c in codes))] == codes
+    (file := tmp_path / "b.csv").write_text("prompt,completion\nif a:,    pass\n")
+    assert read_examples(file).rows == [{"prompt": "if a:", "completion": "    pass"}]
+
+
+def test_a_whole_number_spelt_in_two_ways_is_refused():
+    with pytest.raises(InputError, match=r"a has the label '1' and c has '1\.0'"):
+        require_one_spelling(zip("abc", ["1", "0", "1.0"], strict=True))
+
+
+def test_a_line_break_at_the_start_of_a_text_raises_no_alarm(read, capsys):
+    assert read("a.csv", CSV + '"\nWhere, then?",1\n"Here, then.\n",0\n')[3:] == [
+        ("Where, then?", "1"),
+        ("Here, then.", "0"),
+    ]
+    assert capsys.readouterr().err == ""
+
+
+def test_shards_are_read_in_order_and_a_test_set_is_not_one(tmp_path):
+    for number in range(3):
+        FRAME[number : number + 1].to_parquet(tmp_path / f"train-0000{number}-of-00003.parquet")
+    (tmp_path / "_SUCCESS").touch()
+    assert read_table(tmp_path).rows == FRAME.to_dict("records")
+    FRAME.to_parquet(tmp_path / "test-00000-of-00001.parquet")
+    with pytest.raises(InputError, match=r"not of numbered shards.*train-\*-of-\*\.parquet'"):
+        read_table(tmp_path)
+    table = read_table(tmp_path / "train-*")
+    assert table.rows == FRAME.to_dict("records") and table.places[1].endswith(
+        "00001-of-00003.parquet, row 1"
+    )
+    with pytest.raises(InputError, match="no file matches"):
+        read_table(tmp_path / "dev-*")
+
+
+def test_a_table_has_every_column_in_every_row(tmp_path):
+    (file := tmp_path / "a.jsonl").write_text('{"b": 1}\n{"a": " x"}')
+    assert read_table(file).rows == [{"b": 1, "a": None}, {"b": None, "a": " x"}]
+    (file := tmp_path / "a.csv").write_text("a,a\n1,2")
+    with pytest.raises(InputError, match="two columns named 'a'"):
+        read_table(file)
+
+
+@pytest.mark.parametrize("write", [pa.parquet.write_table, pa.feather.write_feather])
+def test_a_small_file_that_unpacks_to_gigabytes_is_refused(write, tmp_path):
+    texts = pa.DictionaryArray.from_arrays(pa.repeat(0, 50_000), ["a b " * 25_000])
+    write(pa.table({"text": texts}), file := tmp_path / f"a.{write.__module__.split('.')[1]}")
+    assert file.stat().st_size < 100_000
+    with pytest.raises(InputError, match="unpacks to more than 256 MiB"):
+        read_table(file)
+
+
+def test_chats_as_openai_and_sharegpt_write_them(tmp_path):
+    call = {"type": "function", "function": {"name": "find", "arguments": {"city": "Oslo"}}}
+    asked = {"role": "user", "content": [{"type": "text", "text": "a "}, {"type": "text", "text": "b"}]}
+    as_text = call["function"] | {"arguments": '{"city": "Oslo"}'}
+    answers = [
+        {"role": "assistant", "content": None, "tool_calls": [{"type": "function", "function": as_text}]},
+        {"role": "assistant", "function_call": as_text},
+        {"from": "function_call", "value": json.dumps(call["function"])},
+    ]
+    found = read_examples(saved(tmp_path, [{"messages": [asked, answer]} for answer in answers]))
+    chat = [{"role": "user", "content": "a b"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
+    assert [row["messages"] for row in found.rows] == 3 * [chat]
+
+
+@pytest.mark.parametrize(
+    ("answer", "cause"),
+    [
+        ({"content": [{"type": "image_url", "image_url": "a.png"}]}, "part of type 'image_url'"),
+        ({"content": "a", "weight": 0}, "nothing to learn"),
+        ({"content": "a", "weight": 0.5}, "Give the number 0 or 1"),
+        ({"tool_calls": [{"name": "find", "arguments": "{"}]}, "arguments are not JSON"),
+        ({"tool_calls": [{"arguments": {}}]}, 'without a "name"'),
+    ],
+)
+def test_a_turn_that_cannot_be_learnt_names_the_cause(answer, cause, tmp_path):
+    with pytest.raises(InputError, match=f"line 1 .*{cause}"):
+        read_examples(saved(tmp_path, [{"messages": [*turns("a"), {"role": "assistant"} | answer]}]))

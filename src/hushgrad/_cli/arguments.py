@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import io
 import math
+import os
 import sys
 from typing import Any, NoReturn
 
@@ -18,6 +19,11 @@ class Parser(argparse.ArgumentParser):
     """Raises where argparse would print its usage and exit."""
 
     def error(self, message: str) -> NoReturn:
+        _, _, extra = message.partition("unrecognized arguments: ")
+        if extra and os.path.isfile(extra.split(" ")[0]):  # the shell has expanded a pattern
+            raise SettingError(
+                f"An option takes one file, and {extra:.200} came after it. Put a pattern in quotes: 'train-*.csv'."
+            )
         raise SettingError(f"{message}. See `{self.prog} --help`.")
 
 

@@ -1,6 +1,7 @@
 """Users' files, as rows and then as the examples of a task. Nothing here imports torch."""
 
-from hushgrad._cli.files.cells import label_of
+from hushgrad._cli.files.cells import is_missing, label_of
 from hushgrad._cli.files.examples import ROLES, TASKS, Examples, read_examples
-from hushgrad._cli.files.formats import read_labels, read_rows
-from hushgrad._cli.files.row import InputError, Row, folded
+from hushgrad._cli.files.formats import read_labels, read_lines, read_rows, read_table
+from hushgrad._cli.files.row import InputError, Row, Table, folded
+from hushgrad._cli.files.writing import check_output, write_rows

@@ -1,51 +1,105 @@
 """Reads a file's rows. Blank rows are skipped. Any other is read, or named in a notice, or stops the run."""
 
-import json
+import glob
 import re
+import sys
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
 
+from hushgrad._cli.files import arrow
 from hushgrad._cli.files.cells import label_of
-from hushgrad._cli.files.row import InputError, Row, check_length
+from hushgrad._cli.files.json_rows import from_json
+from hushgrad._cli.files.row import LARGEST_FILE, InputError, Row, Table, check_length
 from hushgrad._cli.files.tables import find_header, from_table, require_no_table
-from hushgrad._core.extras import require
 
-LARGEST_FILE = 1 << 31  # bytes
-DEEPEST = 32  # levels of JSON
+PACKED = (".xlsx", ".xls", ".ods", ".numbers", ".zip", ".gz", ".bz2", ".xz", ".zst")
+_TABLES, _JSON_LINES = (".csv", ".tsv"), (".jsonl", ".ndjson")
 _LABEL_THEN_TEXT = re.compile(r"\s*(?:__label__(\S+)|([+-]?\d+))\s+(?!__label__)(\S[^\t]*)")
+# What tells one shard's name from another's: a number, a hash or a UUID.
+_SERIAL = re.compile(r"(?<![a-z])[0-9a-f][0-9a-f-]{7,}(?![a-z])|\d+")
+
+
+def read_table(path: Path, encoding: str | None = None, names: Collection[str] = ()) -> Table:
+    """The rows that `read_rows` gives, each with every column. Errors name the file."""
+    try:
+        rows = read_rows(path, names, encoding, labelled=False)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    return Table.of(path, rows)
 
 
 def read_rows(
     path: Path, names: Collection[str], encoding: str | None = None, *, labelled: bool = True
 ) -> list[Row]:
-    """The rows of a CSV, TSV, JSON, JSON Lines, Parquet or text file. Errors do not name the file.
+    """The rows of a file, or of the shards that a folder holds or a pattern matches. Errors do not name `path`.
 
     Args:
         names: the folded names by which a header is known.
         labelled: whether a text file's lines may be a label, a space and the text.
     """
-    suffix = path.suffix.lower()
-    if suffix in (".xlsx", ".xls", ".ods", ".numbers", ".zip", ".gz", ".bz2", ".xz", ".zst"):
-        raise InputError("it is a workbook or an archive. Save it as CSV, or unpack it.")
+    rows: list[Row] = []
     try:
-        if path.stat().st_size > LARGEST_FILE:
+        files = files_of(path)
+        if sum(file.stat().st_size for file in files) > LARGEST_FILE:
             raise InputError(f"it has more than {LARGEST_FILE >> 30} GiB. Give a part of it.")
-        if suffix == ".parquet":
-            rows = _from_parquet(path)
-        else:
-            rows = _from_text(path, _lines(path, encoding or "utf-8"), names, labelled)
+        for file in files:
+            shard = "" if file == path else f"{file}, "
+            try:
+                found = _from_file(file, names, encoding, labelled, len(files))
+                if rows and found and not dict(rows[0].cells).keys() & dict(found[0].cells).keys():
+                    raise InputError(f"it has no column of {rows[0].place}. Give every file the same header.")
+            except InputError as error:
+                raise InputError(f"{shard}{error}") from None
+            rows += [Row(shard + place, cells) for place, cells in found] if shard else found
     except OSError as error:
         raise InputError(f"{error.strerror or error}. Give the path of a readable file.") from None
     if not rows:
-        raise InputError("it holds no examples. Give a file with at least one row.")
+        raise InputError("it is empty, and holds no examples. Give a file with at least one row.")
     return rows
+
+
+def files_of(path: Path) -> list[Path]:
+    """The file itself; or the files that a pattern matches, or a folder's shards, in the order of their names."""
+    if path.is_dir():
+        return _shards_in(path)
+    if path.exists() or not re.search(r"[*?[]", str(path)):
+        return [path]
+    matches = map(Path, sorted(glob.glob(str(path.expanduser()), recursive=True)))
+    if not (files := [file for file in matches if file.is_file()]):
+        raise InputError("no file matches it. Check the pattern.")
+    return files
+
+
+def _shards_in(folder: Path) -> list[Path]:
+    """A folder may hold a test set beside a training set. So it is read only if its files are numbered alike."""
+    suffixes = (*_TABLES, *_JSON_LINES, *arrow.SUFFIXES, *PACKED, ".json", ".txt", "")
+    entries = [entry for entry in sorted(folder.iterdir()) if not entry.name.startswith((".", "_"))]
+    shards = [entry for entry in entries if entry.is_dir() or entry.suffix.lower() in suffixes]
+    kinds = {_SERIAL.sub("*", shard.name) + "/*" * shard.is_dir() for shard in shards}
+    if len(kinds) != 1 or shards[0].is_dir():
+        raise InputError(
+            f"it is a folder, but not of numbered shards: it holds {sorted(kinds)[:8] or 'no data'}. Give one file, "
+            f"or a pattern in quotes, such as '{folder / max(kinds, default='*')}'."
+        )
+    if others := [entry.name for entry in entries if entry not in shards]:
+        print(f"{folder}: passed over {others[:8]}.", file=sys.stderr)
+    return shards
+
+
+def _from_file(
+    file: Path, names: Collection[str], encoding: str | None, labelled: bool, shard_count: int
+) -> list[Row]:
+    if file.suffix.lower() in PACKED:
+        raise InputError("it is a workbook or an archive. Save it as CSV, or unpack it.")
+    if file.suffix.lower() in arrow.SUFFIXES:
+        return arrow.from_arrow(file, shard_count)
+    return _from_text(file, read_lines(file, encoding), names, labelled)
 
 
 def read_labels(path: Path, encoding: str | None = None) -> list[str]:
     """The labels in a file, one on each line. An error's message is written to follow the option's name."""
     try:
-        return [label_of(line) for line in _lines(path, encoding or "utf-8") if line.strip()]
+        return [label_of(line) for line in read_lines(path, encoding) if line.strip()]
     except (OSError, InputError) as error:
         cause = getattr(error, "strerror", None) or str(error).rstrip(".")
         raise InputError(
@@ -53,7 +107,9 @@ def read_labels(path: Path, encoding: str | None = None) -> list[str]:
         ) from None
 
 
-def _lines(path: Path, encoding: str) -> list[str]:
+def read_lines(path: Path, encoding: str | None = None) -> list[str]:
+    """The lines of a text file, without their ends."""
+    encoding = encoding or "utf-8"
     try:
         text = path.read_text(encoding)
     except LookupError:
@@ -74,17 +130,13 @@ def _lines(path: Path, encoding: str) -> list[str]:
 def _from_text(path: Path, lines: list[str], names: Collection[str], labelled: bool) -> list[Row]:
     filled = [(number, line) for number, line in enumerate(lines, 1) if line.strip()]
     if not filled:
-        raise InputError("it is empty. Give a file with at least one row.")
+        return []
     suffix, start = path.suffix.lower(), "".join(line[:100] for _, line in filled[:3])
-    is_json = suffix in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\[\s*)?\{\s*"', start)
-    if is_json and re.match(r"\s*\[", start):
-        entries = parse_json("\n".join(lines), 1)
-        return [_from_object(f"entry {number}", entry) for number, entry in enumerate(entries, 1)]
+    if suffix in (".json", *_JSON_LINES) or re.match(r'\s*(\[\s*)?\{\s*"', start):
+        return from_json(lines, names, suffix in _JSON_LINES)
     for number, line in filled:
         check_length(f"line {number}", len(line))
-    if is_json:
-        return [_from_object(f"line {number}", parse_json(line, number)) for number, line in filled]
-    if header := find_header(filled, names, suffix in (".csv", ".tsv")):
+    if header := find_header(filled, names, suffix in _TABLES):
         return list(from_table(path, lines, *header))
     matches = {number: _LABEL_THEN_TEXT.fullmatch(line.rstrip()) for number, line in filled if labelled}
     if 2 * sum(map(bool, matches.values())) < len(filled):
@@ -96,51 +148,3 @@ def _from_text(path: Path, lines: list[str], names: Collection[str], labelled: b
             "are plain text, give --task text."
         )
     return [Row(f"line {n}", [("text", m[3]), ("label", m[1] or m[2])]) for n, m in matches.items() if m]
-
-
-class _Object(dict[str, Any]):
-    """A JSON object that keeps its pairs, as a dict alone has only the last value of a repeated key."""
-
-    def __init__(self, pairs: list[tuple[str, Any]]) -> None:
-        super().__init__(pairs)
-        self.pairs = pairs
-
-
-def parse_json(source: str, line: int) -> Any:
-    """Parse JSON that begins on `line`. pandas would turn large ids into floats, and name no line in an error."""
-    try:
-        return json.loads(source, object_pairs_hook=_Object)
-    except RecursionError:
-        raise InputError(f"line {line} is nested more than {DEEPEST} levels deep. Flatten it.") from None
-    except ValueError as error:
-        raise InputError(
-            f"line {line + getattr(error, 'lineno', 1) - 1} is not JSON ({getattr(error, 'msg', 'a huge number')}). "
-            "Give one object on each line, or one array of objects."
-        ) from None
-
-
-def _from_object(place: str, entry: object) -> Row:
-    if not isinstance(entry, dict):
-        raise InputError(f"{place} is not a JSON object. Give one object for each example.")
-    check_length(place, _length(place, entry, 1))
-    return Row(place, entry.pairs if isinstance(entry, _Object) else list(entry.items()))
-
-
-def _length(place: str, value: object, depth: int) -> int:
-    if not isinstance(value, dict | list):
-        return len(value) if isinstance(value, str) else 1
-    if depth > DEEPEST:
-        raise InputError(f"{place} is nested more than {DEEPEST} levels deep. Flatten it.")
-    return sum(
-        _length(place, child, depth + 1) for child in (value.values() if isinstance(value, dict) else value)
-    )
-
-
-def _from_parquet(path: Path) -> list[Row]:
-    pandas, _ = (require(name, extra="finetune", purpose="Reading Parquet") for name in ("pandas", "pyarrow"))
-    try:
-        table = pandas.read_parquet(path, dtype_backend="pyarrow")
-    except ValueError as error:
-        raise InputError(f"it is not a Parquet file ({error}). Export it again.") from None
-    entries = table.reset_index(drop=not any(table.index.names)).rename(columns=str).to_dict("records")
-    return [_from_object(f"row {number}", entry) for number, entry in enumerate(entries, 1)]

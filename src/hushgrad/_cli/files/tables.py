@@ -1,7 +1,6 @@
 """Reads CSV and TSV."""
 
 import csv
-import io
 import re
 import sys
 from collections.abc import Collection, Iterator
@@ -9,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from hushgrad._cli.files.row import LONGEST_LINE, InputError, Row, check_length, folded
-from hushgrad._core.extras import require
 
 _MOST_TITLE_LINES = 20
 _LOOKED_AT = 1000
@@ -62,19 +60,22 @@ def from_table(path: Path, lines: list[str], start: int, delimiter: str) -> Iter
         print(f"{path}: passed over what is above the header on line {start}.", file=sys.stderr)
     (_, header), *rows = _unambiguous(lines, start, delimiter)
     named = max((place for place, name in enumerate(header, 1) if name.strip()), default=0)
-    names = list(map(folded, header))
+    names = list(map(folded, header[:named]))
     for line, cells in rows:
         if not any(map(str.strip, cells)):
             continue
         if len(cells) < named or any(map(str.strip, cells[named:])):
             raise _misfit(line, len(cells), named, delimiter)
-        if len(cells[0]) < 200 and list(map(folded, cells)) == names:
+        if len(cells[0]) < 200 and list(map(folded, cells[:named])) == names:
             print(f"{path}: passed over a repeat of the header on line {line}.", file=sys.stderr)
             continue
         check_length(f"the row from line {line}", sum(map(len, cells)))
         spanned = "".join(cells).count("\n") + 1
-        if min(spanned, named) > 1 and all(
-            text.count(delimiter) >= named - 1 for text in lines[line - 1 : line - 1 + spanned]
+        # A line break at a text's start or end, which is common, cannot hide a row.
+        if (
+            min(spanned, named) > 1
+            and any("\n" in cell.strip() for cell in cells)
+            and all(text.count(delimiter) >= named - 1 for text in lines[line - 1 : line - 1 + spanned])
         ):
             print(
                 f"{path}: the quoted text from line {line} holds lines that look like rows, and is read as one "
@@ -90,15 +91,19 @@ def _unambiguous(lines: list[str], start: int, delimiter: str) -> list[tuple[int
     Spreadsheets quote cells, and many scripts do not, so each line is also read by itself. Where both readings work
     they must agree, so that no row decides how another is read.
     """
+    # A space after a delimiter belongs to the cell, unless the header has one after each, as in "text, label".
+    _, *later_names = lines[start - 1].rstrip(f" {delimiter}").split(delimiter)
+    is_spaced = bool(later_names) and all(name.startswith(" ") for name in later_names)
+    dialect = {"delimiter": delimiter, "skipinitialspace": is_spaced}
     try:
-        rows = _split(lines, start, {"delimiter": delimiter})
+        rows = _split(lines, start, dialect)
     except InputError:
         if delimiter != "\t":
             raise
-        return _line_by_line(lines, start, delimiter)
+        return _line_by_line(lines, start, dialect)
     quoted, alone = (
         [cells for _, cells in reading if any(cells)]
-        for reading in (rows, _line_by_line(lines, start, delimiter))
+        for reading in (rows, _line_by_line(lines, start, dialect))
     )
     if len(quoted) != len(alone) and len(widths := set(map(len, alone[1:]))) == 1 and widths != {1}:
         raise InputError(
@@ -108,48 +113,34 @@ def _unambiguous(lines: list[str], start: int, delimiter: str) -> list[tuple[int
     return rows
 
 
-def _line_by_line(lines: list[str], start: int, delimiter: str) -> list[tuple[int, list[str]]]:
+def _line_by_line(lines: list[str], start: int, dialect: dict[str, Any]) -> list[tuple[int, list[str]]]:
     """Where a line's quotes do not enclose its cells, they are part of the text."""
 
     def cells(line: str) -> list[str]:
         try:
-            return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True, strict=True), [])
+            return next(csv.reader([line], strict=True, **dialect), [])
         except csv.Error:
-            return [cell.lstrip(" ") for cell in line.split(delimiter)]
+            return next(csv.reader([line], quoting=csv.QUOTE_NONE, **dialect))
 
     return [(number, cells(line)) for number, line in enumerate(lines[start - 1 :], start)]
 
 
 def _split(lines: list[str], start: int, dialect: dict[str, Any]) -> list[tuple[int, list[str]]]:
-    """Each row from the header on, with the line on which it begins."""
-    pandas = require("pandas", extra="finetune", purpose="Reading a table")
-    text, dialect = "\n".join(lines[start - 1 :]), dialect | {"skipinitialspace": True}
-    as_it_is = {"header": None, "dtype": object, "keep_default_na": False, "skip_blank_lines": False}
-    try:
-        # The C engine mends a stray quote in silence, and fills up a short row.
-        table = pandas.read_csv(io.StringIO(text), engine="python", **as_it_is, **dialect)
-    except (pandas.errors.ParserError, csv.Error) as error:
-        raise _located(text, start, dialect, error) from None
+    """Each row from the header on, with the line on which it begins.
+
+    pandas would mend a stray quote in silence, and fill every row up to the width of the header's trailing commas.
+    """
+    reader = csv.reader((f"{line}\n" for line in lines[start - 1 :]), strict=True, **dialect)
     rows, line = [], start
-    for values in table.values.tolist():
-        rows.append((line, cells := [value for value in values if isinstance(value, str)]))
-        line += 1 + "".join(cells).count("\n")
-    return rows
-
-
-def _located(text: str, start: int, dialect: dict[str, Any], error: Exception) -> InputError:
-    """The error, with its line from the csv module. pandas names none for a stray quote, and else counts rows."""
-    reader, line, width = csv.reader(io.StringIO(text), strict=True, **dialect), start, 0
     try:
         for cells in reader:
-            if len(cells) > (width := width or len(cells)):
-                return _misfit(line, len(cells), width, dialect["delimiter"])
+            rows.append((line, cells))
             line = start + reader.line_num
     except csv.Error as cause:
-        return InputError(
+        raise InputError(
             f"the row from line {line} has a stray quote ({cause}). Inside quotes, write it twice."
-        )
-    return InputError(f"it is not a table ({error}). Save it as CSV or JSON Lines.")
+        ) from None
+    return rows
 
 
 def _misfit(line: int, found: int, wanted: int, delimiter: str) -> InputError:

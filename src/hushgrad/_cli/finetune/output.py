@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -85,21 +85,40 @@ def claimed(folder: Path, run: Mapping[str, Any]) -> Iterator[None]:
         ) from None
     with lock:
         check(folder, run)
-        (folder / _PARTIAL).write_text(
-            json.dumps({"format": _FORMAT, "run": run}, indent=2), encoding="utf-8"
-        )
-        os.replace(folder / _PARTIAL, folder / _RUN)
+        try:
+            _write_whole(folder / _RUN, json.dumps({"format": _FORMAT, "run": run}, indent=2))
+        except OSError as error:
+            raise SettingError(
+                f"--output {folder} cannot be written ({error.strerror}). Make room, or give another folder."
+            ) from None
         yield
 
 
 def write(folder: Path, model: Any, tokenizer: Any, run: Mapping[str, Any], report: Report) -> None:
     """Save the model, the tokenizer, the report and the card. The card comes last, and marks the run as finished."""
-    (folder / "README.md").unlink(missing_ok=True)  # PEFT would edit it
-    with beside_model(folder, report):
-        model.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    report = saved_report(folder) or report  # it now has the files' hashes
-    (folder / "README.md").write_text(_card(run, report, hasattr(model, "peft_config")), encoding="utf-8")
+    try:
+        (folder / "README.md").unlink(missing_ok=True)  # PEFT would edit it
+        with beside_model(folder, report):
+            model.save_pretrained(folder)
+            (folder / "README.md").unlink(missing_ok=True)  # PEFT's own
+        tokenizer.save_pretrained(folder)
+        report = saved_report(folder) or report  # it now has the files' hashes
+        _write_whole(folder / "README.md", _card(run, report, hasattr(model, "peft_config")))
+    except Exception as error:
+        # safetensors and tokenizers pass on the disk's errors as text.
+        if not isinstance(error, OSError) and "(os error " not in str(error):
+            raise
+        with suppress(OSError):
+            (folder / "README.md").unlink()
+        raise SettingError(
+            f"The model could not be saved in {folder} ({error}). Its training is safe in the checkpoint: make "
+            "room, and the same command resumes and saves it, at no further cost in epsilon."
+        ) from None
+
+
+def _write_whole(file: Path, text: str) -> None:
+    file.with_name(_PARTIAL).write_text(text, encoding="utf-8")
+    os.replace(file.with_name(_PARTIAL), file)
 
 
 def _card(run: Mapping[str, Any], report: Report, is_adapter: bool) -> str:
