@@ -13,6 +13,7 @@ from hushgrad._privacy.mechanisms.keys import Keys
 from hushgrad._privacy.mechanisms.scalars import noised
 
 _SIZE_SHARE = 0.01  # of ε
+_LARGEST_COUNT_SHARE = 0.0025  # of ε
 _LABEL_SHARE, _LABEL_DELTA_SHARE = 0.02, 0.1  # of σ⁻², and of δ
 # However large ε is, a label that only a few dozen hold is not worth publishing: it cannot be learnt.
 _LEAST_LABEL_NOISE = 5.0
@@ -22,11 +23,16 @@ _SMALL, _LABEL_SHARE_IF_SMALL = 4, 0.2
 
 @dataclass(frozen=True)
 class Selection:
-    """The noise for releasing a dataset's size and label names. Without `label_noise`, no labels are selected."""
+    """The noise for releasing a dataset's size and label names. Without `label_noise`, no labels are selected.
+
+    `head_noise` is the multiplier of one Gaussian release of the whole dataset. It pays for several such releases
+    whose σ⁻² add up to its own: the mean of a model's features, and the steps that fit a head to them.
+    """
 
     size_epsilon: float
     label_noise: float = 0.0
     label_delta: float = 0.0
+    head_noise: float = 0.0
 
     @staticmethod
     def within(epsilon: float) -> "Selection":
@@ -42,7 +48,7 @@ class Selection:
 
     @property
     def spending(self) -> Spending:
-        phases = (Phase(self.label_noise, 1.0, 1),) if self.label_noise else ()
+        phases = tuple(Phase(noise, 1.0, 1) for noise in (self.label_noise, self.head_noise) if noise)
         return Spending(phases, self.size_epsilon, self.label_delta)
 
     @property
@@ -57,11 +63,19 @@ class Selection:
 
     def noised_size(self, size: int, keys: Keys) -> int:
         """Return `size` with discrete Laplace noise. Its ε is pure, so a plan may follow it."""
-        from hushgrad._kernels import random_words
+        return max(size + _laplace(self.size_epsilon, keys, 0), self.least_size)
 
-        uniform = ((random_words(keys.sampling, 0, 2) >> np.uint64(11)) + 1.0) * 2.0**-53  # in (0, 1]
-        up, down = np.floor(-np.log(uniform) / self.size_epsilon)
-        return max(size + int(up) - int(down), self.least_size)
+    def with_largest_count(
+        self, counts: Counter[str], epsilon: float, keys: Keys | None
+    ) -> tuple["Selection", int]:
+        """The count of the commonest label with discrete Laplace noise, and a copy that pays for it.
+
+        A plan may follow that count, whose ε is pure. It may not follow the selected labels: the accountant takes
+        their release and the steps to be fixed together.
+        """
+        cost = _LARGEST_COUNT_SHARE * epsilon
+        noise = _laplace(cost, keys, 1) if keys else 0
+        return replace(self, size_epsilon=self.size_epsilon + cost), max(counts.values()) + noise
 
     def labels(self, counts: Counter[str], keys: Keys) -> list[str]:
         """Return the labels whose noised count passes the threshold, sorted by name. Each unit counts once."""
@@ -70,6 +84,14 @@ class Selection:
             for stream, label in enumerate(sorted(counts))
             if noised(counts[label], self.label_noise, keys, 0, stream) > self.threshold
         ]
+
+
+def _laplace(epsilon: float, keys: Keys, number: int) -> int:
+    from hushgrad._kernels import random_words
+
+    uniform = ((random_words(keys.sampling, number, 2) >> np.uint64(11)) + 1.0) * 2.0**-53  # in (0, 1]
+    up, down = np.floor(-np.log(uniform) / epsilon)
+    return int(up) - int(down)
 
 
 def label_counts(labels: Iterable[str], owners: Iterable[Hashable]) -> Counter[str]:

@@ -135,11 +135,13 @@ def stored_selection(selection: Selection) -> dict[str, float]:
         "size_epsilon": selection.size_epsilon,
         "label_noise": selection.label_noise,
         "label_delta": selection.label_delta,
+        "head_noise": selection.head_noise,
     }
 
 
 def restored_selection(stored: Mapping[str, Any]) -> Selection:
-    return Selection(*(_amount(stored, key) for key in ("size_epsilon", "label_noise", "label_delta")))
+    keys = ("size_epsilon", "label_noise", "label_delta", "head_noise")
+    return Selection(*(_amount({"head_noise": 0.0, **stored}, key) for key in keys))
 
 
 def stored_ledger(ledger: Ledger) -> dict[str, Any]:

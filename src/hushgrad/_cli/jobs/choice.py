@@ -1,0 +1,82 @@
+"""The size and the labels that a run is planned from. They are drawn once, with noise, and kept for its resumes."""
+
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from hushgrad._cli.job_options import JobOptions
+from hushgrad._cli.jobs.folder import Folder
+from hushgrad._core.errors import SettingError, check_count
+from hushgrad._distributed import Ranks
+from hushgrad._privacy.mechanisms import Keys, Selection, new_secret
+from hushgrad._storage.checkpoint import restored_selection, stored_selection
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The noised size and the labels, which may be published. Without a `selection` they are exact."""
+
+    size: int
+    labels: list[str]
+    selection: Selection | None
+
+    @classmethod
+    def drawn(
+        cls,
+        options: JobOptions,
+        size: int,
+        given: list[str],
+        counts: Counter[str] | None,
+        keys: Keys | None,
+        *,
+        fewest: int = 2,
+        remedy: str = "If the names are known without the data, give them with --labels.",
+    ) -> "Choice":
+        """Noise the size, and select the labels from any `counts`. A dry run has no `keys`, and so draws no noise."""
+        if not options.is_private:
+            return cls(size, given if counts is None else sorted(counts), None)
+        selection = Selection.within(options.epsilon)
+        size = selection.noised_size(size, keys) if keys else max(size, selection.least_size)
+        if counts is None:
+            return cls(size, given, selection)
+        selection = selection.with_labels(options.epsilon, options.delta_for(size), size)
+        passing = sorted(label for label, count in counts.items() if count > selection.threshold)
+        if len(labels := selection.labels(counts, keys) if keys else passing) < fewest:
+            raise SettingError(
+                f"Too few labels are common enough to be published privately: at this epsilon each needs more than "
+                f"about {selection.threshold:.0f} {'people' if options.person_column else 'rows'}. {remedy}"
+            )
+        return cls(size, labels, selection)
+
+    def stored(self) -> dict[str, Any]:
+        selection = self.selection and stored_selection(self.selection)
+        return {"dataset_size": self.size, "labels": self.labels, "selection": selection}
+
+    @classmethod
+    def restored(cls, stored: dict[str, Any]) -> "Choice":
+        selection = stored["selection"] and restored_selection(stored["selection"])
+        return cls(
+            check_count("dataset_size", stored["dataset_size"]), list(map(str, stored["labels"])), selection
+        )
+
+
+def drawn_once(
+    draw: Callable[[Keys | None], dict[str, Any]], folder: Folder, options: JobOptions, ranks: Ranks, use: str
+) -> dict[str, Any]:
+    """The run that `folder` holds; or else the JSON that `draw` gives on the first process. All processes call it.
+
+    `draw` gets the keys for this `use`, such as the model's name; and none in a dry run.
+    """
+    found = None
+    if ranks.rank == 0:
+        found = json.dumps(folder.stored() or draw(None if options.dry_run else keys_for(options, use)))
+    return dict(json.loads(str(ranks.first(found))))
+
+
+def keys_for(options: JobOptions, use: str) -> Keys:
+    """Keys for what is released before the steps. With one seed, another use or a later run gets others."""
+    digest = hashlib.sha256(repr((use, options.earlier, options.epsilon)).encode()).hexdigest()
+    return Keys(new_secret(options.seed, f" for a plan {digest}"))
