@@ -21,7 +21,8 @@ SOURCE = Path(hushgrad.__file__).parent
 LAYERS = [
     "_core",
     "_torch",
-    "_kernels losses",
+    "_kernels",
+    "losses",
     "_optim _per_example _privacy",
     "_distributed accounting",
     "_data _storage",

@@ -59,7 +59,7 @@ def count(step, small=combining._SMALL_ON_GPU):
     patches = [
         (cpu, "products", cuda.products),
         (cpu, "prepare", operators.counting(cpu.prepare)),
-        (tensor_cores, "launch", operators.counting(tensor_cores.launch)),
+        (tensor_cores.launching, "launch", operators.counting(tensor_cores.launching.launch)),
         (combining, "_SMALL_ON_CPU", small),
     ]
     with contextlib.ExitStack() as stack:

@@ -9,8 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hushgrad._core.errors import SettingError, check_number
+from hushgrad._kernels import head
+from hushgrad._torch.precision import autocast_input, widen
+from hushgrad._torch.vmap import is_batched
 
-__all__ = ["causal_lm", "token_classification"]
+__all__ = ["causal_lm", "linear_cross_entropy", "token_classification"]
 
 
 def causal_lm(
@@ -41,6 +44,54 @@ def token_classification(
     """
     _check(logits, labels)
     return _mean_over_labelled(logits, labels.long(), ignore_index, label_smoothing)
+
+
+def linear_cross_entropy(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    weight: Tensor | None = None,
+    reduction: str = "mean",
+    ignore_index: int | None = None,
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    """Return `F.cross_entropy(F.linear(input, linear_weight, linear_bias), target, ...)`, and hold no logits.
+
+    It takes the arguments of `F.linear_cross_entropy`, which torch has from 2.13. `input` may also be
+    `[batch, tokens, width]`, with a `target` of `[batch, tokens]`. 16-bit inputs give an fp32 loss.
+    The logits are held after all for a `target` of probabilities, a weight of more than two dimensions, class weights
+    together with smoothing, and under `torch.compile`.
+    """
+    smoothing = check_number("label_smoothing", label_smoothing, high=1.0, closed=True)
+    ignored = -100 if ignore_index is None else ignore_index
+    if reduction not in ("none", "sum", "mean"):
+        raise SettingError(f'reduction is {reduction!r}. Give "none", "sum" or "mean".')
+    target = target.to(input.device)
+    if (
+        torch.compiler.is_compiling()
+        or any(is_batched(shared) for shared in (linear_weight, linear_bias) if shared is not None)
+        or (linear_weight.dim(), target.dtype, target.shape) != (2, torch.int64, input.shape[:-1])
+        or (weight is not None and smoothing)
+    ):
+        bias = None if linear_bias is None else linear_bias.flatten()
+        logits = F.linear(input, linear_weight.flatten(0, -2), bias).unflatten(-1, linear_weight.shape[:-1])
+        logits = widen(logits.movedim(input.dim() - 1, 1) if input.dim() > 2 else logits)
+        return F.cross_entropy(
+            logits, target, weight, ignore_index=ignored, reduction=reduction, label_smoothing=smoothing
+        )
+    counts = target != ignored
+    target = target.where(counts, 0)
+    losses = head.token_losses(autocast_input(input), linear_weight, linear_bias, target, smoothing).where(
+        counts, 0
+    )
+    if weight is not None:
+        counts = counts * F.embedding(target, weight[:, None])[..., 0]
+        losses = losses * counts
+    if reduction == "none":
+        return losses
+    return losses.sum() if reduction == "sum" else losses.sum() / counts.sum()
 
 
 def _mean_over_labelled(logits: Tensor, labels: Tensor, ignore_index: int, smoothing: float) -> Tensor:

@@ -12,11 +12,12 @@ import torch.nn.functional as F
 import transformers
 from hf_front import tiny
 from support import oracle
-from support.paths import paths
+from support.paths import fused_heads, paths
 
 import hushgrad
 from hushgrad import hf
 from hushgrad._per_example.lockstep.recompute import Recomputation
+from hushgrad._training.language_models import TokenLosses
 
 TOKENIZER = tiny.tokenizer()
 PADDING = transformers.DataCollatorWithPadding(TOKENIZER)
@@ -94,9 +95,11 @@ TASKS = {
 
 
 @pytest.mark.parametrize("task", TASKS)
-def test_each_example_has_the_loss_that_it_would_have_alone(task, tmp_path):
-    build, items, collate = TASKS[task]
+def test_each_example_has_the_loss_that_it_would_have_alone(task, tmp_path, monkeypatch):
+    (build, items, collate), heads = TASKS[task], fused_heads(monkeypatch)
     assert assert_exact(tmp_path, build(), items, collate) == 0
+    has_words = any(part in task for part in ("masked", "causal", "t5", "bart", "prompt"))
+    assert bool(heads) == has_words
 
 
 def test_a_first_example_without_labels_is_passed_over(tmp_path):
@@ -194,10 +197,11 @@ def test_the_run_equals_private_trainers(case, tmp_path):
     front.train()
 
     def loss_fn(model, batch):
+        if case == "masks":
+            inputs = {name: batch[name] for name in ("input_ids", "attention_mask")}
+            return TokenLosses(fuses_head=True).mean(model, inputs, batch["labels"], shift=False)
         with torch.autocast("cpu") if case == "bf16" else contextlib.nullcontext():
             logits = model(batch["input_ids"], batch["attention_mask"]).logits.float()
-        if case == "masks":
-            return hushgrad.losses.token_classification(logits, batch["labels"])
         return F.cross_entropy(logits, batch["labels"], reduction="none")
 
     optimizer = hushgrad.FusedAdam(twin.parameters(), lr=0.05)

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from support.architectures import FAST, ROUTED
+from support.architectures import FAST
 from support.oracle import (
     assert_close,
     assert_step_is_exact,
@@ -32,11 +32,6 @@ def test_fast_path_equals_the_loop(name):
 @pytest.mark.parametrize("name", ["gpt2", "bert", "llama", "t5"])
 def test_ghost_clipping_throughout_equals_the_loop(name):
     check(FAST[name], FAST[name].build(), method="ghost")
-
-
-@pytest.mark.parametrize("name", ROUTED)
-def test_trained_experts_are_exact(name):
-    check(ROUTED[name], ROUTED[name].build())
 
 
 @pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable`")

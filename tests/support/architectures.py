@@ -125,6 +125,18 @@ RESNET = {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 1], "layer
 EXPERTS = {**DECODER, "num_experts_per_tok": 2}
 MIXTRAL = {**EXPERTS, "num_local_experts": 4}
 QWEN2_MOE = {**EXPERTS, "num_experts": 4, "moe_intermediate_size": 8, "shared_expert_intermediate_size": 8}
+DEEPSEEK = {
+    **QWEN2_MOE,
+    **{
+        "n_routed_experts": 4,
+        "n_group": 2,
+        "topk_group": 1,
+        "first_k_dense_replace": 1,
+        "num_key_value_heads": 2,
+    },
+    **{"q_lora_rank": 8, "kv_lora_rank": 8, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8},
+}
+EXPERT_LORA = with_lora("q_proj", target_parameters=["experts.gate_up_proj", "experts.down_proj"])
 
 FAST = {
     "gpt2": Architecture("gpt2", "causal", GPT2),
@@ -146,4 +158,11 @@ FAST = {
 ROUTED = {
     "mixtral": Architecture("mixtral", "causal", MIXTRAL, 1e-4, dtype=torch.float32),
     "qwen2-moe": Architecture("qwen2_moe", "causal", QWEN2_MOE, 1e-4, dtype=torch.float32),
+    "qwen3-moe": Architecture("qwen3_moe", "causal", QWEN2_MOE, 1e-4, dtype=torch.float32),
+    "olmoe": Architecture("olmoe", "causal", QWEN2_MOE, 1e-4, dtype=torch.float32),
+    "gpt-oss": Architecture("gpt_oss", "causal", MIXTRAL, 1e-4, dtype=torch.float32),
+    "granite-moe": Architecture("granitemoe", "causal", MIXTRAL, 1e-4, dtype=torch.float32),
+    "deepseek-v3": Architecture("deepseek_v3", "causal", DEEPSEEK, 1e-4, dtype=torch.float32),
+    "mixtral with lora": Architecture("mixtral", "causal", MIXTRAL, 1e-4, EXPERT_LORA, torch.float32),
+    "gpt-oss with lora": Architecture("gpt_oss", "causal", MIXTRAL, 1e-4, EXPERT_LORA, torch.float32),
 }

@@ -1,7 +1,10 @@
 """Which path ran. Tests ask here, so that only this file knows where each front keeps its engine."""
 
+from collections import defaultdict
 from typing import NamedTuple
 
+from hushgrad._kernels.head import HeadLoss
+from hushgrad._per_example import ClippedGradients
 from hushgrad._training import ClippedSum
 
 
@@ -25,6 +28,26 @@ def paths(front):
     compiled, cause = engine.compiled, engine.cause
     graphs = (compiled.passes, compiled.graphs) if compiled else (0, 0)
     return Paths(engine.looped, cause and cause.text, engine.independence, *graphs)
+
+
+def kinds_of_terms(monkeypatch):
+    """A dict that gets, for each parameter, the classes of the terms that were clipped."""
+    kinds, start = defaultdict(set), ClippedGradients.__init__
+
+    def noting(clipped, gradients, *others):
+        for name, terms in gradients.terms.items():
+            kinds[name] |= {type(term).__name__ for term in terms}
+        start(clipped, gradients, *others)
+
+    monkeypatch.setattr(ClippedGradients, "__init__", noting)
+    return kinds
+
+
+def fused_heads(monkeypatch):
+    """A list that gets the weight's shape, each time that a head gives its loss without logits."""
+    shapes, loss_of = [], HeadLoss.of
+    monkeypatch.setattr(HeadLoss, "of", lambda *given: shapes.append(given[1].shape) or loss_of(*given))
+    return shapes
 
 
 def pass_sizes(monkeypatch):

@@ -10,7 +10,7 @@ import pytest
 import torch
 import trl
 from support import chats, oracle
-from support.paths import paths
+from support.paths import fused_heads, paths
 
 import hushgrad
 import hushgrad.trl
@@ -111,21 +111,31 @@ def heavy(*case):
         heavy("pairs", {"loss_type": list(_losses.PAIR_LOSSES), "label_smoothing": 0.2}, None),
     ],
 )
-def test_a_step_equals_the_loop_over_trls_loss(tmp_path, form, settings, adapter):
-    gradients = gradients_alone(build(trl, tmp_path, form, settings, adapter))
+def test_a_step_equals_the_loop_over_trls_loss(tmp_path, form, settings, adapter, monkeypatch):
+    gradients, heads = (
+        gradients_alone(build(trl, tmp_path, form, settings, adapter)),
+        fused_heads(monkeypatch),
+    )
     assert paths(assert_step(tmp_path, form, gradients, settings, adapter)).independence == "proved"
+    assert bool(heads) != ("use_weighting" in settings)
 
 
 def test_every_preference_loss_equals_trls(tmp_path):
     stock = build(trl, tmp_path, "pairs", {"label_smoothing": 0.2})
     rows, model = list(stock.train_dataset)[:2], stock.model
     divergences = ["forward_kl", "js_divergence", "alpha_divergence"]
-    cases = [(kind, "reverse_kl") for kind in _losses.PAIR_LOSSES] + [("sigmoid", own) for own in divergences]
+    cases = [(kind, "reverse_kl") for kind in _losses.PAIR_LOSSES] + [
+        ("sigmoid", name) for name in divergences
+    ]
     for kind, divergence in cases:
         stock.loss_types = stock.args.loss_type = [kind]
         stock.f_divergence_type = stock.args.f_divergence_type = divergence
         found = _losses.preference(
-            stock.args, stock.ref_model, model, _losses.paired(stock.data_collator, rows)
+            stock.args,
+            _losses.TokenLosses(True),
+            stock.ref_model,
+            model,
+            _losses.paired(stock.data_collator, rows),
         )
         wanted = [stock.compute_loss(model, stock.data_collator([row])).item() for row in rows]
         assert found.tolist() == pytest.approx(wanted, rel=1e-4, abs=1e-6), (kind, divergence)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from hushgrad._per_example.causes import DIFFERENTIATED, Cause, Remedy, Unsupported
 from hushgrad._per_example.factors.combining import Form, sum_densely, wants_dense
+from hushgrad._per_example.factors.grouped import Grouped
 from hushgrad._per_example.factors.held import HeldSums
 from hushgrad._per_example.factors.kinds import Dense, Factors, GhostFactors, Rows, copied
 from hushgrad._torch.private import has_saved_tensor_hooks, is_tracing, version, viewed
@@ -34,6 +35,7 @@ class Tape:
     parameters: Mapping[str, nn.Parameter] = field(default_factory=dict)  # the model's, frozen ones too
     derived: list[Callable[[], Tensor | None]] = field(default_factory=list)
     in_backward: bool = False
+    are_weights_steady: bool = False  # whether they stay as they are until the terms have been summed
     failure: Cause | None = None  # why the terms must not be used
     # It hears of each term of a parameter, and may take it.
     sink: Callable[["TrackedParameter"], None] | None = None
@@ -69,6 +71,8 @@ class TrackedParameter:
         form = "ghost" if self.is_derived else self.tape.form
         if isinstance(term, GhostFactors) and wants_dense(term.tokens, *term.split, form):
             term = term.dense() if self._kept else term.multiplied_out(self.tape.narrow)
+        elif isinstance(term, Grouped) and wants_dense(term.tokens, *term.shape[1:], form):
+            term = term.dense()
         if isinstance(term, Dense) and self._kept:
             term = sum_densely([term, *self.take()])
         self._kept.append((term, _stamp(term)))
@@ -129,14 +133,6 @@ def is_tracked(value: object) -> bool:
 def plain(value: Any) -> Any:
     """A tracked tensor's value, cut off from autograd; anything else as it is."""
     return value.detach() if hasattr(value, TRACKED_AS) else value
-
-
-def autocast_input(tensor: Tensor) -> Tensor:
-    """Cast as autocast is about to, so that the factor that is kept is the one that was used."""
-    device = "cpu" if tensor.is_cpu else tensor.device.type
-    if torch.is_autocast_enabled(device) and tensor.is_floating_point() and tensor.dtype != torch.float64:
-        return tensor.to(torch.get_autocast_dtype(device))
-    return tensor
 
 
 FactorsOf: TypeAlias = Callable[..., Iterable[Factors | None] | None]

@@ -11,7 +11,7 @@ from hushgrad._core.errors import HushgradError
 
 # For each module or class, the private members that `private.py` uses.
 NAMES = {
-    "torch": "_chunk_cat _foreach_add_ _foreach_copy_",
+    "torch": "_chunk_cat _foreach_add_ _foreach_copy_ _grouped_mm",
     "torch:Tensor": "_backward_hooks _base _make_subclass _post_accumulate_grad_hooks _version",
     "torch._C": (
         "DisableTorchFunction DisableTorchFunctionSubclass TensorBase _DisableTorchDispatch _TorchDispatchModeKey "

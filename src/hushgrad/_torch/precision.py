@@ -26,6 +26,14 @@ def widen(tensor: Tensor) -> Tensor:
     return tensor.to(wide_dtype(tensor.dtype))
 
 
+def autocast_input(tensor: Tensor) -> Tensor:
+    """Cast as autocast is about to, so that the factor that is kept is the one that was used."""
+    device = "cpu" if tensor.is_cpu else tensor.device.type
+    if torch.is_autocast_enabled(device) and tensor.is_floating_point() and tensor.dtype != torch.float64:
+        return tensor.to(torch.get_autocast_dtype(device))
+    return tensor
+
+
 def product_dtype(*factors: Tensor, narrow: bool = False) -> torch.dtype:
     """The dtype of each example's product of `factors`. If `narrow`, bf16 stays bf16; fp16 has too little range."""
     dtypes = {factor.dtype for factor in factors}

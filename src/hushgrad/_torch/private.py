@@ -42,6 +42,9 @@ __all__ = [
     "tree_unflatten",
 ]
 
+# What `F.grouped_mm` calls, and where it looks for it.
+grouped_mm: Callable[..., Tensor] = torch._grouped_mm
+GROUPED_MM = torch, "_grouped_mm"
 without_interception: Callable[[], AbstractContextManager[None]] = torch._C.DisableTorchFunctionSubclass
 without_torch_function: Callable[[], AbstractContextManager[None]] = torch._C.DisableTorchFunction
 is_intercepting: Callable[[], bool] = torch._C._is_torch_function_enabled

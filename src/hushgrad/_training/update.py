@@ -35,10 +35,9 @@ class PlainUpdate(Update):
             return
         for parameter, (total, _) in self.stash(pending).items():
             shard = local(parameter) if is_dtensor(parameter) else parameter
-            # Fused optimizers walk a gradient and its parameter in the same order of memory.
-            gradient = (
-                total.to(shard.dtype) if shard.is_contiguous() else torch.empty_like(shard).copy_(total)
-            )
+            gradient = total.to(parameter.grad_dtype or shard.dtype)
+            if not shard.is_contiguous():  # fused optimizers walk both in the same order of memory
+                gradient = torch.empty_like(shard, dtype=gradient.dtype).copy_(gradient)
             parameter.grad = like(parameter, gradient)
         optimizer.step()
 

@@ -23,6 +23,7 @@ from hushgrad._per_example import Runner
 from hushgrad._torch.devices import to_device
 from hushgrad._torch.precision import widen
 from hushgrad._torch.randomness import seeded
+from hushgrad._training.language_models import TokenLosses
 
 # From logits, labels and the label smoothing to losses, [batch]; or None if the shapes do not fit.
 Formula = Callable[[Tensor, Tensor, float], Tensor | None]
@@ -67,9 +68,10 @@ def _on_each_output(loss: Callable[..., Tensor]) -> Formula:
     return formula
 
 
+_NEXT_TOKEN, _SAME_TOKEN = _on_tokens(losses.causal_lm), _on_tokens(losses.token_classification)
 _FORMULAS = (
-    _on_tokens(losses.causal_lm),
-    _on_tokens(losses.token_classification),
+    _NEXT_TOKEN,
+    _SAME_TOKEN,
     _one_class,
     _on_each_output(F.mse_loss),
     _on_each_output(F.binary_cross_entropy_with_logits),
@@ -99,9 +101,22 @@ class _FromLogits:
 
 def default_loss(trainer: Any, collate: Collate) -> Callable[[Any, Any], Tensor]:
     """A loss that gives each row what the model would compute for it alone."""
-    if formula := _matching_formula(trainer, collate):
-        return _FromLogits(formula, trainer.args.label_smoothing_factor)
-    return partial(_built_in, trainer)
+    formula, smoothing = _matching_formula(trainer, collate), trainer.args.label_smoothing_factor
+    if formula is None:
+        return partial(_built_in, trainer)
+    if formula in (_NEXT_TOKEN, _SAME_TOKEN) and (token_losses := TokenLosses.of(trainer.model)).fuses_head:
+        return partial(
+            _without_logits, partial(token_losses.mean, shift=formula is _NEXT_TOKEN, smoothing=smoothing)
+        )
+    return _FromLogits(formula, smoothing)
+
+
+def _without_logits(mean: Callable[..., Tensor], model: Any, batch: Mapping[str, Any]) -> Tensor:
+    inputs = dict(batch)
+    labels = inputs.pop("labels")
+    if getattr(model.config, "is_encoder_decoder", False) and "decoder_input_ids" not in inputs:
+        inputs["decoder_input_ids"] = model.prepare_decoder_input_ids_from_labels(labels=labels)
+    return mean(model, inputs, labels)
 
 
 def _built_in(trainer: Any, model: Any, batch: Mapping[str, Any]) -> Tensor:

@@ -11,35 +11,20 @@ import torch.nn.functional as F
 from torch import Tensor
 from trl.trainer.utils import use_adapter
 
-from hushgrad import losses
 from hushgrad._data import Collate
+from hushgrad._torch.precision import widen
+from hushgrad._training.language_models import IGNORE, TokenLosses
 
-_IGNORE = -100
 _REFERENCE = ("ref_chosen_logps", "ref_rejected_logps")
 
 
-def _logits(model: Any, batch: Mapping[str, Tensor], labels: Tensor) -> tuple[Tensor, Tensor]:
-    """The logits, and the labels padded to their length: prompt tuning puts tokens of its own first."""
-    logits = model(**batch, use_cache=False).logits
-    return logits, F.pad(labels, (logits.shape[1] - labels.shape[1], 0), value=_IGNORE)
-
-
-def _log_probabilities(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Log-probabilities of every next token, [batch, tokens, vocabulary], and of the label or 0; and a label mask."""
-    following = F.pad(labels[:, 1:], (0, 1), value=_IGNORE)
-    all_logps = F.log_softmax(logits, -1, dtype=torch.promote_types(logits.dtype, torch.float32))
-    label_logps = -F.nll_loss(all_logps.flatten(0, 1), following.flatten(), reduction="none")
-    return all_logps, label_logps.view(following.shape), following != _IGNORE
-
-
-def supervised(config: Any, model: Any, batch: Mapping[str, Tensor]) -> Tensor:
+def supervised(config: Any, token_losses: TokenLosses, model: Any, batch: Mapping[str, Tensor]) -> Tensor:
     """Each example's loss for supervised fine-tuning, [batch]."""
-    inputs = {name: value for name, value in batch.items() if name != "labels"}
-    logits, labels = _logits(model, inputs, batch["labels"])
+    inputs = {name: value for name, value in batch.items() if name != "labels"} | {"use_cache": False}
     if config.loss_type == "nll":
-        return losses.causal_lm(logits, labels, label_smoothing=config.label_smoothing_factor)
-    _, label_logps, labelled = _log_probabilities(logits, labels)
-    return -(label_logps * label_logps.detach().exp()).sum(1) / labelled.sum(1).clamp(min=1)  # "dft"
+        return token_losses.mean(model, inputs, batch["labels"], smoothing=config.label_smoothing_factor)
+    losses, labelled = token_losses(model, inputs, batch["labels"])
+    return (losses * (-losses.detach()).exp()).sum(1) / labelled.sum(1).clamp(min=1)  # "dft"
 
 
 def paired(collate: Collate, items: list[Any]) -> dict[str, Tensor]:
@@ -134,28 +119,44 @@ def _scores(config: Any, ratios: Tensor) -> Tensor:
     return ratios if abs(power) < 1e-6 else torch.expm1((power * ratios).clamp(max=80)) / power
 
 
-def preference(config: Any, reference: Any, model: Any, batch: Mapping[str, Tensor]) -> Tensor:
+def token_losses_for(config: Any, *models: Any) -> TokenLosses:
+    """For a model and any reference. WPO's weights need the logits."""
+    needs_logits = getattr(config, "use_weighting", False)
+    return TokenLosses(
+        not needs_logits and all(TokenLosses.of(model).fuses_head for model in models if model is not None)
+    )
+
+
+def preference(
+    config: Any, token_losses: TokenLosses, reference: Any, model: Any, batch: Mapping[str, Tensor]
+) -> Tensor:
     """Each pair's DPO loss, [batch]."""
-    inputs = {name: value.flatten(0, 1) for name, value in batch.items() if name not in _REFERENCE}
-    labels = inputs["input_ids"].masked_fill(inputs.pop("completion_mask") == 0, _IGNORE)
-    labels = F.pad(labels[:, 1:], (1, 0), value=_IGNORE)
+    inputs: dict[str, Any] = {
+        name: value.flatten(0, 1) for name, value in batch.items() if name not in _REFERENCE
+    }
+    labels = inputs["input_ids"].masked_fill(inputs.pop("completion_mask") == 0, IGNORE)
+    labels, inputs["use_cache"] = F.pad(labels[:, 1:], (1, 0), value=IGNORE), False
 
     def run(model: Any) -> tuple[Tensor, ...]:
-        all_logps, label_logps, labelled = (
-            x.unflatten(0, (-1, 2)) for x in _log_probabilities(*_logits(model, inputs, labels))
-        )
-        total = label_logps.sum(2)
+        losses, labelled = (x.unflatten(0, (-1, 2)) for x in token_losses(model, inputs, labels))
+        total = -losses.sum(2)
         if config.ld_alpha is not None:  # the longer answer's excess counts for less
             beyond = labelled.cumsum(2) > labelled.sum(2, keepdim=True).amin(1, keepdim=True)
-            total = total + (config.ld_alpha - 1) * (label_logps * beyond).sum(2)
-        return total, all_logps, label_logps, labelled
+            total = total - (config.ld_alpha - 1) * (losses * beyond).sum(2)
+        return total, -losses, labelled
 
     if config.precompute_ref_log_probs:
         before = torch.stack([batch[name] for name in _REFERENCE], 1)
     else:
         with torch.no_grad(), _as_reference(model, reference) as frozen:
             before = run(frozen)[0]
-    total, all_logps, label_logps, labelled = run(model)
+    outputs = []
+
+    def keeping_logits(**given: Any) -> Any:
+        outputs.append(model(**given))
+        return outputs[-1]
+
+    total, label_logps, labelled = run(keeping_logits if config.use_weighting else model)
     counts, ratios = labelled.sum(2).clamp(min=1), total - before
     lengths = batch["completion_mask"].sum(2).clamp(min=1)
     pairs = _Pairs(config, ratios, _scores(config, ratios), lengths, label_logps.sum(2) / counts)
@@ -164,7 +165,8 @@ def preference(config: Any, reference: Any, model: Any, batch: Mapping[str, Tens
         [w * PAIR_LOSSES[kind](pairs) for kind, w in zip(config.loss_type, weights, strict=True)]
     ).sum(0)
     if config.use_weighting:  # WPO
-        aligned = (label_logps.detach() - (2 * all_logps.detach()).logsumexp(3)) * labelled
+        all_logps = widen(outputs[0].logits.detach()).log_softmax(-1).unflatten(0, (-1, 2))
+        aligned = (label_logps.detach() - (2 * all_logps).logsumexp(3)) * labelled
         loss = loss * (aligned.sum(2) / counts).sum(1).exp()
     return loss
 

@@ -83,7 +83,7 @@ class SFTTrainer(_BaseTrainer, trl.SFTTrainer):  # type: ignore[misc]
         super().__init__(trl.SFTTrainer, given, options)
 
     def _default_loss(self, collate: Collate) -> Callable[[Any, Any], Tensor]:
-        return partial(_losses.supervised, self.args)
+        return partial(_losses.supervised, self.args, _losses.token_losses_for(self.args, self.model))
 
     def _task(self) -> str:
         return "supervised fine-tuning of a language model"
@@ -102,7 +102,8 @@ class DPOTrainer(_BaseTrainer, trl.DPOTrainer):  # type: ignore[misc]
         return partial(_losses.paired, super()._training_collator())
 
     def _default_loss(self, collate: Collate) -> Callable[[Any, Any], Tensor]:
-        return partial(_losses.preference, self.args, self.ref_model)
+        token_losses = _losses.token_losses_for(self.args, self.model, self.ref_model)
+        return partial(_losses.preference, self.args, token_losses, self.ref_model)
 
     def _task(self) -> str:
         return "preference, by DPO"

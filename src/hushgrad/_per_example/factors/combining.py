@@ -2,13 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
 import torch
 from torch import Tensor
 
 from hushgrad._kernels import TorchProducts
+from hushgrad._per_example.factors.chunked import Chunked
+from hushgrad._per_example.factors.grouped import Grouped
 from hushgrad._per_example.factors.kinds import Dense, Factors, GhostFactors, Patches, Rows, join
 from hushgrad._torch.precision import round_to_tf32, widen
 from hushgrad._torch.private import present_value
@@ -39,6 +41,14 @@ def combine(terms: Sequence[Factors], form: Form) -> Sequence[Factors]:
     """Reduce one parameter's `terms` to a single one, or to an outer product and then a set of rows."""
     if len(terms) == 1 and not isinstance(terms[0], Rows):
         return terms
+    grouped = [term for term in terms if isinstance(term, Grouped)]
+    if len(grouped) == len(terms) and len({term.shape for term in grouped}) == 1:
+        return [Grouped.joined(grouped)]
+    heads = [term for term in terms if isinstance(term, Chunked)]
+    if len(heads) == 1 and heads[0].tied is None:
+        table, *others = combine([term for term in terms if term is not heads[0]], form)
+        if isinstance(table, Rows) and table.even and table.split == heads[0].split and not others:
+            return [replace(heads[0], tied=table)]
     terms = [term.outer() if isinstance(term, Patches) else term for term in terms]
     outers = [term for term in terms if isinstance(term, GhostFactors)]
     rows = [term for term in terms if isinstance(term, Rows)]

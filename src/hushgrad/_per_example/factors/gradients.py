@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from hushgrad._kernels import products_for
+from hushgrad._per_example.factors.chunked import Chunked
 from hushgrad._per_example.factors.combining import Bundle, Form, bundle_small, combine
+from hushgrad._per_example.factors.grouped import Grouped
 from hushgrad._per_example.factors.held import HeldSums
 from hushgrad._per_example.factors.kinds import Factors, GhostFactors, Patches, Rows, joined_rows
 from hushgrad._per_example.factors.norms import measure, safe_norms
@@ -16,7 +18,13 @@ from hushgrad._torch.devices import Download, upload_numbers
 from hushgrad._torch.precision import full_precision, wide_dtype
 from hushgrad._torch.private import add_each, copy_each
 
-_METHODS = {GhostFactors: "ghost", Patches: "ghost", Rows: "rows"}
+_METHODS: dict[type, str] = {
+    GhostFactors: "ghost",
+    Patches: "ghost",
+    Grouped: "ghost",
+    Chunked: "chunks",
+    Rows: "rows",
+}
 
 
 class Clipper(NamedTuple):

@@ -1,20 +1,15 @@
 """The forms in which per-example gradients are kept.
 
 A parameter's gradient is a sum of terms, one for each of its uses, and a term is kept as its `Factors`.
-It describes the parameter's elements in row-major order and knows nothing else of its shape, so it stays
-valid when the parameter is reshaped. Its tensors may be 16-bit. Every kind has these members:
-
-    tensors     what it holds
-    dense()     the same gradients, held whole
-    example(i)  one example's term, in float64
-    add_to()    add Σᵢ clip_factors[i]·gradient i to the flat `out`, or overwrite `out` if `fresh`
+It describes the parameter's elements in row-major order and knows nothing else of its shape, so it stays valid when
+the parameter is reshaped. `grouped` and `chunked` have two more kinds.
 """
 
 import copy
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TypeAlias
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -24,6 +19,23 @@ from hushgrad._torch.precision import widen
 from hushgrad._torch.private import is_tracing
 
 _PIECE_ELEMENTS = 1 << 18
+
+
+class Factors(Protocol):
+    """One term of each example's gradient."""
+
+    @property
+    def tensors(self) -> Sequence[Tensor]:
+        """What it holds. They may be 16-bit."""
+
+    def dense(self) -> "Dense":
+        """The same gradients, held whole."""
+
+    def example(self, index: int) -> "Factors":
+        """One example's term, in float64."""
+
+    def add_to(self, out: Tensor, clip_factors: Tensor, fresh: bool, products: TorchProducts) -> None:
+        """Add Σᵢ clip_factors[i]·gradient i to the flat `out`, or overwrite `out` if `fresh`."""
 
 
 def join(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
@@ -260,9 +272,6 @@ class Rows:
         if fresh:
             out.zero_()
         out.view(self.split).index_add_(0, self.ids, self.weighted(clip_factors).to(out.dtype))
-
-
-Factors: TypeAlias = Dense | ChannelsLast | Pieces | GhostFactors | Patches | Rows
 
 
 def copied(term: Factors) -> Factors:

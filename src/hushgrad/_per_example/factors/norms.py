@@ -13,7 +13,18 @@ import torch
 from torch import Tensor
 
 from hushgrad._kernels import TorchProducts
-from hushgrad._per_example.factors.kinds import Factors, GhostFactors, Patches, Pieces, Rows, join
+from hushgrad._per_example.factors.chunked import Chunked
+from hushgrad._per_example.factors.grouped import Grouped
+from hushgrad._per_example.factors.kinds import (
+    ChannelsLast,
+    Dense,
+    Factors,
+    GhostFactors,
+    Patches,
+    Pieces,
+    Rows,
+    join,
+)
 from hushgrad._torch.precision import product_dtype, round_to_tf32
 
 
@@ -41,7 +52,7 @@ def measure(parameters: Iterable[Sequence[Factors]], products: TorchProducts) ->
 
     The rows are the squared norm, the bound on its error, and the least squared norm that tolerates that error.
     """
-    blocks, exact = [], []
+    blocks, exact, parts = [], [], []
     ghosts: dict[torch.dtype, list[tuple[GhostFactors | Patches, Sequence[Factors]]]] = defaultdict(list)
     for first, *others in parameters:
         if isinstance(first, GhostFactors | Patches):
@@ -50,9 +61,14 @@ def measure(parameters: Iterable[Sequence[Factors]], products: TorchProducts) ->
             exact.append(join([products.squared_norms([part]) for part in first.tensors]))
         elif isinstance(first, Rows):
             exact.append(first.squared_norms())
+        elif isinstance(first, Chunked):
+            parts += [measure([terms], products) for _, terms in first.chunks()]
+        elif isinstance(first, Grouped):
+            parts.append(_measure_segments(first, products))
         else:
+            assert isinstance(first, Dense | ChannelsLast)
             blocks.append(first.values)
-    parts = [_measure_ghosts(alike, _GUARDS[dtype], products) for dtype, alike in ghosts.items()]
+    parts += [_measure_ghosts(alike, _GUARDS[dtype], products) for dtype, alike in ghosts.items()]
     if blocks:
         exact.append(products.squared_norms(blocks))
     if exact:
@@ -86,6 +102,14 @@ def _measure_ghosts(
     error = drift.addcmul(reach, reach, value=guard.rounding).sum(0)
     growth = min(max(1, *(ghost.left.shape[1] / _SHORT for ghost, _ in ghosts)), _MOST_GROWTH)
     return torch.stack([squared.sum(0), error, error / (guard.tolerated * growth)])
+
+
+def _measure_segments(term: Grouped, products: TorchProducts) -> Tensor:
+    """Each expert has its own part of the gradient, so an example's squared norm is the sum over its segments."""
+    total = term.left.new_zeros(3, term.batch, dtype=torch.float64)
+    for segments, ghosts in term.by_length():
+        total.index_add_(1, segments % term.batch, measure([[ghosts]], products))
+    return total
 
 
 def _cross_term(outer: GhostFactors, rows: Rows, products: TorchProducts) -> Tensor:

@@ -14,13 +14,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hushgrad._per_example.factors.combining import sum_densely
+from hushgrad._per_example.factors.grouped import Grouped
 from hushgrad._per_example.factors.kinds import Dense, Factors, GhostFactors, Patches, Rows
 from hushgrad._per_example.lookups import rows_of
 from hushgrad._per_example.rules.embedding import looked_up_rows
 from hushgrad._per_example.tape import TrackedParameter, tracked_as
 from hushgrad._torch.private import is_tracing, tree_flatten, tree_unflatten
 
-Shortcut = Callable[[Factors], Factors | None]
+# From a term of an operation's output to one for each of its tracked arguments, or None for any that it cannot give.
+Shortcut = Callable[[Factors], Sequence[Factors | None]]
 
 _CASTS = frozenset({"to", "type", "type_as", "float", "double", "half", "bfloat16", "contiguous", "clone"})
 
@@ -53,7 +55,7 @@ def derive(
         return result
     for position, output in enumerate(outputs):
         if isinstance(output, Tensor) and output.requires_grad:
-            shortcut = _shortcut(func, args, kwargs, leaves[0], output) if len(leaves) == 1 else None
+            shortcut = _shortcut(func, args, kwargs, leaves, output)
             tracked = TrackedParameter(parents[0].tape, names, is_derived=True)
             link = _Link(tracked, output, leaves, parents, shortcut)
             outputs[position] = _Derive.apply(link, *inputs)  # type: ignore[no-untyped-call]
@@ -74,8 +76,10 @@ class _Link:
     def pull_back(self) -> None:
         rest = []
         for term in self.tracked.take():
-            if self.shortcut and (moved := self.shortcut(term)):
-                self.parents[0].add(moved)
+            moved = [part for part in self.shortcut(term) if part] if self.shortcut else []
+            if len(moved) == len(self.parents):
+                for parent, part in zip(self.parents, moved, strict=True):
+                    parent.add(part)
             else:
                 rest.append(term)
         if rest:
@@ -112,23 +116,40 @@ class _Derive(torch.autograd.Function):
 
 
 def _shortcut(
-    func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], leaf: Tensor, output: Tensor
+    func: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    leaves: list[Tensor],
+    output: Tensor,
 ) -> Shortcut | None:
     """A way to pull terms back that keeps their ghost form, where the operation has one."""
+    if func.__name__ == "baddbmm" and [*map(id, leaves)] == [*map(id, args[1:])] and len(args) == 3:
+        return partial(_through_product, args[1], args[2], kwargs.get("alpha", 1))
+    if len(leaves) > 1:
+        return None
+    [leaf] = leaves
     if func is F.embedding and not kwargs.get("scale_grad_by_freq"):
-        return lambda term: _through_lookup(term, args[0], leaf, kwargs.get("padding_idx"))
+        return lambda term: [_through_lookup(term, args[0], leaf, kwargs.get("padding_idx"))]
     if func is rows_of:
-        return lambda term: _through_fetch(term, args[1].ids, len(leaf))
+        return lambda term: [_through_fetch(term, args[1].ids, len(leaf))]
     if func.__name__ in _CASTS and output.device == leaf.device:
-        return lambda term: term
+        return lambda term: [term]
     if output.untyped_storage() is not leaf.untyped_storage() or output.dtype != leaf.dtype:
         return None
     start = int(output.storage_offset() - leaf.storage_offset())
     if output.is_contiguous() and leaf.is_contiguous():
-        return lambda term: _through_window(term, start, leaf.numel() - start - output.numel())
-    if leaf.dim() == 2 and (start, output.shape, output.stride()) == (0, leaf.T.shape, leaf.T.stride()):
-        return lambda term: _through_transpose(term, output.shape)
+        return lambda term: [_through_window(term, start, leaf.numel() - start - output.numel())]
+    if leaf.dim() > 1 and (start, output.shape, output.stride()) == (0, leaf.mT.shape, leaf.mT.stride()):
+        return lambda term: [_through_transpose(term, output.shape)]
     return None
+
+
+def _through_product(first: Tensor, second: Tensor, scale: float, term: Factors) -> Sequence[Factors]:
+    """The output is frozen experts plus `scale * first @ second`, which is how PEFT gives them LoRA."""
+    if not (isinstance(term, Grouped) and term.shape == (*first.shape[:2], second.shape[2])):
+        return ()
+    first, second = first.detach() * scale, second.detach() * scale
+    return term.times(second.mT), term.transposed().times(first).transposed()
 
 
 def _through_lookup(term: Factors, ids: Tensor, table: Tensor, padding_idx: int | None) -> Factors:
@@ -161,8 +182,6 @@ def _through_window(term: Factors, before: int, after: int) -> Factors | None:
 
 
 def _through_transpose(term: Factors, shape: torch.Size) -> Factors | None:
-    return (
-        GhostFactors(term.right, term.left)
-        if isinstance(term, GhostFactors) and term.split == shape
-        else None
-    )
+    if isinstance(term, GhostFactors) and term.split == shape:
+        return GhostFactors(term.right, term.left)
+    return term.transposed() if isinstance(term, Grouped) and term.shape == shape else None

@@ -13,8 +13,8 @@ from hushgrad._per_example.causes import Remedy, Unsupported
 from hushgrad._per_example.factors.kinds import Dense, Factors, GhostFactors
 from hushgrad._per_example.rules.registry import COMPOSITES, rule, spellings
 from hushgrad._per_example.rules.stacking import Inputs, Rule
-from hushgrad._per_example.tape import OperatorContext, autocast_input, is_tracked, plain
-from hushgrad._torch.precision import product_dtype
+from hushgrad._per_example.tape import OperatorContext, is_tracked, plain
+from hushgrad._torch.precision import autocast_input, product_dtype
 from hushgrad._torch.vmap import is_batched
 
 

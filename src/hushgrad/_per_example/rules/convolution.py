@@ -12,8 +12,8 @@ from hushgrad._per_example.factors.combining import wants_dense
 from hushgrad._per_example.factors.kinds import Dense, Factors, Patches
 from hushgrad._per_example.rules.registry import rule
 from hushgrad._per_example.rules.stacking import Inputs, Rule, by_channels, by_features
-from hushgrad._per_example.tape import OperatorContext, autocast_input, is_tracked, plain
-from hushgrad._torch.precision import wide_dtype
+from hushgrad._per_example.tape import OperatorContext, is_tracked, plain
+from hushgrad._torch.precision import autocast_input, wide_dtype
 
 Sizes = int | Sequence[int]
 Options = tuple[Sizes, Sizes | str, Sizes, int]  # the stride, the padding, the dilation and the groups

@@ -10,8 +10,8 @@ from hushgrad._per_example.causes import Unsupported
 from hushgrad._per_example.factors.kinds import Dense, Factors, GhostFactors
 from hushgrad._per_example.rules.registry import COMPOSITES, rule, spellings
 from hushgrad._per_example.rules.stacking import Inputs, Rule, by_channels
-from hushgrad._per_example.tape import OperatorContext, autocast_input, is_tracked, plain
-from hushgrad._torch.precision import wide_dtype
+from hushgrad._per_example.tape import OperatorContext, is_tracked, plain
+from hushgrad._torch.precision import autocast_input, wide_dtype
 
 _torch_linear = F.linear  # which a pass replaces
 

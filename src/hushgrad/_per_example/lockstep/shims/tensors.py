@@ -67,6 +67,12 @@ replace(Tensor, "grad_fn", _Attribute)
 replace(Tensor, "data", _Data)
 
 
+@patch(Tensor, "set_", in_user_code)
+def _set(lockstep: Lockstep, original: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """A new parametrization, as PEFT makes in each call, sets a weight to itself. That must not count as a write."""
+    return tensor if len(args) == 1 and args[0] is tensor else original(tensor, *args, **kwargs)
+
+
 @patch(Tensor, "requires_grad_", in_level)
 def _requires_grad(lockstep: Lockstep, original: Any, tensor: Tensor, requires_grad: bool = True) -> Tensor:
     with lockstep:
