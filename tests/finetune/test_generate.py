@@ -3,8 +3,15 @@
 import json
 
 import peft
+import pytest
+import tokenizers
+import torch
+import transformers
 from support import chats
 from support.command import CHAT, QUICK
+
+from hushgrad._cli.finetune.chats import encode_answer, encode_prompt
+from hushgrad._cli.finetune.sampler import Sampler
 
 
 def lines(path):
@@ -21,10 +28,11 @@ def test_a_chat_model_answers(hushgrad, tmp_path):
             chats.turns(prompt), add_generation_prompt=True, return_tensors="pt"
         )
         written = model.generate(**ids, max_length=25, do_sample=False)[0, ids["input_ids"].shape[1] :]
-        wanted = tokenizer.decode(written, skip_special_tokens=True)
-        assert sample["messages"][0] == chats.turns(prompt)[0] and sample["messages"][1][
-            "content"
-        ].startswith(wanted)
+        wanted = " ".join(
+            tokenizer.decode(written).partition("[END]")[0].replace("[PAD]", "").replace("[BOS]", "").split()
+        )
+        asked, answer = sample["messages"]
+        assert asked == chats.turns(prompt)[0] and " ".join(answer["content"].split()).startswith(wanted)
     for name in "bc":
         assert (
             hushgrad(f"generate --model out --output {name}.jsonl --samples 5 --seed 1 --max-new-tokens 4")[0]
@@ -40,3 +48,61 @@ def test_a_text_model_writes_texts(hushgrad, tmp_path):
     assert hushgrad(f"{CHAT} {QUICK} --data text.jsonl")[0] == 0
     assert hushgrad("generate --model out --output a.jsonl --samples 3")[0] == 0
     assert [list(sample) for sample in lines(tmp_path / "a.jsonl")] == [["text"]] * 3
+
+
+@pytest.fixture(scope="module")
+def subword_tokenizer():
+    """It joins a space to the word after it, and two line breaks to each other, as GPT-2's does."""
+    core = tokenizers.Tokenizer(tokenizers.models.BPE())
+    core.pre_tokenizer, core.decoder = (
+        tokenizers.pre_tokenizers.ByteLevel(False),
+        tokenizers.decoders.ByteLevel(),
+    )
+    alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
+    trainer = tokenizers.trainers.BpeTrainer(show_progress=False, initial_alphabet=alphabet)
+    core.train_from_iterator(["Team: food a coat\n\n"], trainer)
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<eos>", pad_token="<end>")
+
+
+def scripted(tokenizer, text):
+    """A sampler whose model writes `text`, whatever it is asked."""
+    sizes = chats.SIZE | {"vocab_size": len(tokenizer), "eos_token_id": None}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes))
+    script = iter(tokenizer(text)["input_ids"])
+    model.lm_head.register_forward_hook(
+        lambda *call: torch.zeros_like(call[2]).index_fill(2, torch.tensor(next(script)), 1)
+    )
+    return Sampler(model, tokenizer, max_new_tokens=100, temperature=0, top_p=1), script
+
+
+@pytest.mark.parametrize(
+    ("prompt", "answer"), [("Team: ", "food"), ("Team:", " food"), ("Team:\n\n", "food")]
+)
+def test_a_prompt_is_fed_as_in_training(subword_tokenizer, prompt, answer):
+    ids, learnt = encode_answer(subword_tokenizer, prompt, answer, 100)
+    start = learnt.index(True)
+    assert encode_prompt(subword_tokenizer, prompt) == ids[:start]
+    sampler, _ = scripted(subword_tokenizer, subword_tokenizer.decode(ids[start:]))
+    assert sampler.answers([sampler.prompt(prompt)]) == [answer]
+
+
+@pytest.mark.parametrize(
+    ("turn", "written"),
+    [
+        ("<{{ m.role }}>{{ m.content }}<end>", "food<end>"),
+        ("<{{ m.role }}>{{ m.content }}", "food<user>"),
+        ("{{ m.role }}: {{ m.content }}\n", " food\nuser:"),
+    ],
+)
+def test_an_answer_stops_where_its_turn_ends(subword_tokenizer, turn, written):
+    opening = turn.partition("{{ m.content")[0].replace("{{ m.role }}", "assistant")
+    subword_tokenizer.chat_template = (
+        "{% for m in messages %}"
+        + turn
+        + "{% endfor %}{% if add_generation_prompt %}"
+        + opening
+        + "{% endif %}"
+    )
+    sampler, rest = scripted(subword_tokenizer, f"{written} coat<eos>")
+    assert sampler.answers([sampler.prompt(chats.turns("Team?"))]) == ["food"]
+    assert subword_tokenizer.decode(list(rest)) == " coat<eos>"

@@ -9,13 +9,13 @@ from hushgrad._cli.files import read_examples
 
 
 def add_commands(commands: Any) -> None:
-    about = "Write samples from a language model as JSON Lines. They cost no further epsilon."
+    about = "Write samples from a language model. They cost no further epsilon."
     command = add_command(commands, "generate", "write synthetic text from a fine-tuned model", about)
     command.set_defaults(run=_generate)
     add = command.add_argument
     add("--model", required=True, metavar="FOLDER", help="the output of finetune")
-    add("--output", required=True, type=Path, metavar="FILE", help="a new .jsonl file")
-    add("--prompts", type=Path, metavar="FILE", help="public prompts or chats; they are copied to the output")
+    add("--output", required=True, type=Path, metavar="FILE", help="a new .jsonl, .csv or .tsv file")
+    add("--prompts", type=Path, metavar="FILE", help="public prompts or chats; all their columns are copied")
     add("--prompt-column", metavar="NAME", help="of that file")
     add("--encoding", help="of that file; by default UTF-8")
     add("--samples", type=count, metavar="N", help="by default 1 for each prompt, or 100 without prompts")

@@ -1,68 +1,53 @@
 """Turns chats, and prompts with their answers, into a language model's tokens, and says which are learnt."""
 
-import os
+import itertools
 from typing import Any, TypeAlias
 
-import jinja2
+from hushgrad._cli.files.turns import is_learnt
+from hushgrad._cli.finetune.marks import Span
+from hushgrad._cli.finetune.marks import Tools as Tools
+from hushgrad._cli.finetune.marks import Turns as Turns
+from hushgrad._cli.finetune.templates import without_last_space
+from hushgrad._cli.finetune.transcript import transcript
 
-from hushgrad._cli.files import InputError
-from hushgrad._core.errors import SettingError
-
-Turns: TypeAlias = list[dict[str, Any]]
-Tools: TypeAlias = list[dict[str, Any]] | None
 # Token ids, and for each whether it is to be learnt. Both may go on past `max_length`: the caller truncates them.
 Tokens: TypeAlias = tuple[list[int], list[bool]]
 
 
-def encode_chat(tokenizer: Any, turns: Turns, max_length: int, tools: Tools = None) -> Tokens:
-    """A chat, of which the assistant's turns are learnt, each with its closing token."""
-    return _chat(tokenizer, turns, 0, max_length)
+def encode_chat(
+    tokenizer: Any, turns: Turns, max_length: int, tools: Tools = None, *, learn_prompts: bool = False
+) -> Tokens:
+    """A chat. The assistant's turns are learnt, or all with `learn_prompts`; but never a turn of weight 0."""
+    return _chat(tokenizer, _within(turns, max_length), tools, 0, learn_prompts)
 
 
 def encode_answer(
-    tokenizer: Any, prompt: str | Turns, answer: str | Turns, max_length: int, tools: Tools = None
+    tokenizer: Any,
+    prompt: str | Turns,
+    answer: str | Turns,
+    max_length: int,
+    tools: Tools = None,
+    *,
+    learn_prompts: bool = False,
 ) -> Tokens:
     """A prompt and its answer. Two strings are joined as they are. If either is a list of turns, they make a chat."""
     if isinstance(prompt, str) and isinstance(answer, str):
-        ids, learnt = _spans(tokenizer, prompt + answer, [(len(prompt), len(prompt + answer))], max_length)
-        return [start_token(tokenizer), *ids, tokenizer.eos_token_id], [False, *learnt, True]
+        start = 0 if learn_prompts else len(without_last_space(prompt))
+        ids, learnt = _tokens(tokenizer, prompt + answer, [(start, len(prompt + answer) + 1)])
+        return [start_token(tokenizer), *ids, tokenizer.eos_token_id], [learn_prompts, *learnt, True]
     before, after = as_turns(prompt, "user"), as_turns(answer, "assistant")
     if after[0]["role"] != "assistant":  # the answer brings its own copy of the prompt
-        return _chat(tokenizer, after, 0, max_length)
-    return _chat(tokenizer, before + after, len(before), max_length)
+        before = []
+    return _chat(tokenizer, _within(before + after, max_length), tools, len(before), learn_prompts)
 
 
-def _chat(tokenizer: Any, turns: Turns, first: int, max_length: int) -> Tokens:
-    turns = turns[: max_length + 1]  # each has a token, so the others would be cut anyway
-    text = render(tokenizer, turns)
-    answers = [n for n in range(first, len(turns)) if turns[n]["role"] == "assistant"]
-    return _spans(tokenizer, text, [_span(tokenizer, text, turns, number) for number in answers], max_length)
-
-
-def _span(tokenizer: Any, text: str, turns: Turns, number: int) -> tuple[int, int]:
-    content = turns[number]["content"].strip()
-    opened = (
-        render(tokenizer, turns[:number], to_answer=True) if number else text.partition(content or " ")[0]
-    )
-    closed = render(tokenizer, turns[: number + 1]).rstrip()
-    if text.startswith(opened) and text.startswith(closed):
-        return len(opened), len(closed)
-    # Some templates write the last turn in another way, with a place for the model's reasoning.
-    start = text.find(content, len(os.path.commonprefix([text, opened])))  # noqa: RUF071
-    if not content or start < 0 or content not in closed:
-        raise InputError(
-            "has an assistant turn that the model's chat template rewrites, so that it cannot be found. Give "
-            "each turn a row of its own, as a prompt and a completion in plain text."
-        )
-    return start, start + len(closed) - closed.rindex(content)
-
-
-def _spans(tokenizer: Any, text: str, spans: list[tuple[int, int]], max_length: int) -> Tokens:
-    found = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
-    places = found["offset_mapping"][:max_length]
-    return found["input_ids"], [
-        any(a < end and max(b, a + 1) > start for start, end in spans) for a, b in places
-    ]
+def encode_prompt(tokenizer: Any, prompt: str | Turns, tools: Tools = None) -> list[int]:
+    """The tokens that come before an answer in training: those of a made-up example, up to the first learnt one."""
+    if isinstance(prompt, str):
+        ids, learnt = encode_answer(tokenizer, prompt, "a" if prompt[-1:].isspace() else " a", 0)
+    else:
+        ids, learnt = _chat(tokenizer, prompt + as_turns("a", "assistant"), tools, len(prompt), False)
+    return ids[: learnt.index(True)]
 
 
 def start_token(tokenizer: Any) -> int:
@@ -74,13 +59,32 @@ def as_turns(said: str | Turns, role: str) -> Turns:
     return said if isinstance(said, list) else [{"role": role, "content": said}] if said else []
 
 
-def render(tokenizer: Any, turns: Turns, *, to_answer: bool = False) -> str:
-    if not tokenizer.chat_template:
-        raise SettingError(
-            f"The data has chats, but {tokenizer.name_or_path} has no chat template. Give a model that has one, "
-            "such as an instruction-tuned one, or give prompts and completions as plain text."
-        )
-    try:
-        return str(tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=to_answer))
-    except jinja2.TemplateError as error:
-        raise InputError(f"does not fit the model's chat template ({error}). Mend the row.") from None
+def _within(turns: Turns, max_length: int) -> Turns:
+    """Leave out turns that would be truncated anyway, as each answer costs a rendering of all before it."""
+    least = itertools.accumulate(1 + len(turn["content"].rpartition("</think>")[2].split()) for turn in turns)
+    return turns[: sum(count <= max_length for count in least) + 3]
+
+
+def _chat(tokenizer: Any, turns: Turns, tools: Tools, first: int, learn_prompts: bool) -> Tokens:
+    """The answers from turn `first` on are learnt."""
+    answers = [number for number in range(first, len(turns)) if is_learnt(turns[number])]
+    if not learn_prompts:
+        text, spans = transcript(tokenizer, turns, tools, answers)
+        return _tokens(tokenizer, text, list(spans.values()))
+    skipped = [number for number, turn in enumerate(turns) if not turn.get("weight", 1)]
+    text, spans = transcript(tokenizer, turns, tools, answers, skipped)
+    ids, is_skipped = _tokens(tokenizer, text, [spans[number] for number in skipped])
+    return ids, [not skip for skip in is_skipped]
+
+
+def _tokens(tokenizer: Any, text: str, spans: list[Span]) -> Tokens:
+    """The text's tokens, and for each whether it touches a span."""
+    found, inside = (
+        tokenizer(text, add_special_tokens=False, return_offsets_mapping=True),
+        bytearray(len(text) + 1),
+    )
+    for start, end in spans:
+        inside[start:end] = b"\1" * (end - start)
+    return found["input_ids"], [
+        any(inside[start : max(end, start + 1)]) for start, end in found["offset_mapping"]
+    ]

@@ -26,12 +26,14 @@ def note_training_file(folder: Path, train: Examples, encoding: str | None) -> N
 
 def require_public(prompts: Examples, folder: Path) -> None:
     """Refuse prompts from the training file; or, where that is out of reach, prompts with answers beside them."""
-    if (train := _training_file(folder)) is None:
+    if (train := training_file(folder)) is None:
         is_private = any(folded(name) in _ANSWERS for name in prompts.unused)
         cause = "has answers beside its prompts, as the training file had"
     else:
-        held = Counter(words for row in train.rows for words in _words(row))
-        asked = [_words(row) for row in prompts.rows]
+        held = Counter(
+            words for row in train.rows for words in _words([row[role] for role in row if role != "person"])
+        )
+        asked = [_words(list(row.values())) for row in prompts.rows]
         copied = sum(any(0 < held[words] < _TEMPLATE for words in row) for row in asked)
         is_private, cause = (
             copied > _BY_CHANCE * len(asked),
@@ -50,7 +52,8 @@ def _name(folder: Path) -> str:
     return hashlib.sha256(repr(sorted(lineage)).encode()).hexdigest()[:32]
 
 
-def _training_file(folder: Path) -> Examples | None:
+def training_file(folder: Path) -> Examples | None:
+    """The examples that the model in `folder` was trained on, if this machine still has them."""
     try:
         note = notes.read("data", _name(folder))
         return read_examples(note["path"], (note["task"],), note["columns"], note["encoding"])
@@ -58,12 +61,10 @@ def _training_file(folder: Path) -> Examples | None:
         return None
 
 
-def _words(row: dict[str, Any]) -> set[str]:
-    """Each of its texts and turns, apart from letter case and spacing."""
-    values = [value for role, value in row.items() if role != "person"]
-    texts = [
-        text
-        for value in values
-        for text in ([value] if isinstance(value, str) else [t["content"] for t in value])
-    ]
-    return set(map(folded, texts))
+def _words(value: Any) -> set[str]:
+    """Each text, number and turn in a cell, apart from letter case and spacing."""
+    if isinstance(value, list):
+        return set().union(*map(_words, value))
+    if isinstance(value, dict):
+        return _words(value.get("content", value.get("value")))
+    return {folded(str(value))} - {""} if isinstance(value, str | int) else set()

@@ -1,7 +1,7 @@
 """`hushgrad generate`. Sampling reads only the weights, so it spends no ε."""
 
 import itertools
-import json
+import math
 import secrets
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,20 +9,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from tqdm.auto import tqdm
 
-from hushgrad._cli.files import Examples, InputError
+from hushgrad._cli.files import Examples, InputError, check_output, write_rows
 from hushgrad._cli.finetune import models, output
-from hushgrad._cli.finetune.chats import Turns, as_turns, render, start_token
+from hushgrad._cli.finetune.chats import Turns, as_turns
 from hushgrad._cli.finetune.processes import has_bf16, local_device
 from hushgrad._cli.finetune.prompts import require_public
+from hushgrad._cli.finetune.sampler import Prompt, Sampler
 from hushgrad._core.errors import SettingError, check_number
 from hushgrad._storage.report import REPORT_FILE
 from hushgrad._torch.randomness import seeded
 
 _UNPROMPTED = 100
-_MARK = "\ue000"  # stands for a turn's words, to show what a template writes around them
 
 
 @dataclass(frozen=True)
@@ -39,124 +38,93 @@ class Sampling:
     seed: int | None
 
 
+@dataclass(frozen=True)
+class _Request:
+    """One prompt: as it was given, as the model gets it, and the cells that are copied to its samples."""
+
+    given: str | Turns
+    prompt: Prompt
+    copied: dict[str, Any]
+
+
 def generate(options: Sampling, prompts: Examples | None) -> None:
     check_number("--temperature", options.temperature, closed=True)
     check_number("--top-p", options.top_p, high=1.0, closed=True)
-    if options.output.exists():
-        raise SettingError(f"--output {options.output} exists. Give a new file, or remove it.")
-    run = output.stored_run(Path(options.model))
-    if run and run["task"] == "classification":
-        raise SettingError(
-            f"--model {options.model} is a classifier, and writes no text. Give a language model."
-        )
-    if run and not Path(options.model, "README.md").exists():
-        raise SettingError(
-            f"--model {options.model} holds an unfinished run. Give its finetune command again."
-        )
+    check_output(options.output)
+    run = _finished_run(options.model)
     if prompts and Path(options.model, REPORT_FILE).exists():
         require_public(prompts, Path(options.model))
-    sampler = _Sampler(options, run)
-    given = list(sampler.checked(prompts)) if prompts else [""]
-    each = options.samples or (1 if prompts else _UNPROMPTED)
-    waiting = (prompt for prompt in given for _ in range(each))
-    try:
-        options.output.parent.mkdir(parents=True, exist_ok=True)
-        file = options.output.open("x", encoding="utf-8")
-    except OSError as error:
-        raise SettingError(
-            f"--output {options.output} cannot be written ({error.strerror}). Give another."
-        ) from None
-    if sampler.is_chat and not prompts and run and not run["learn_prompts"]:
-        print("The users' turns were not learnt. Give --prompts, or train with --learn-prompts.")
-    seed = secrets.randbits(63) if options.seed is None else options.seed % 2**63
-    with file, seeded(seed, sampler.model.device), tqdm(total=each * len(given), unit="sample") as bar:
-        while batch := list(itertools.islice(waiting, options.batch_size)):
-            file.writelines(
-                json.dumps(sample, ensure_ascii=False) + "\n" for sample in sampler.samples(batch)
-            )
-            bar.update(len(batch))
-    print(f"wrote {each * len(given):,} samples to {options.output}")
-
-
-class _Sampler:
-    """Writes samples in the form that the model was trained on. A prompt is a string or a list of turns."""
-
-    def __init__(self, options: Sampling, run: dict[str, Any] | None) -> None:
-        self._options, device = options, local_device()
-        self._tokenizer = tokenizer = models.load_tokenizer(options.model, causal=True)
-        model = models.load_language_model(options.model, dtype=torch.float32)
-        self.model = model.to(device, torch.bfloat16 if device.type == "cuda" and has_bf16(device) else None)
-        self.is_chat = run["chat_template"] if run else bool(tokenizer.chat_template)
-        self._limit = models.limit_of(model, tokenizer)
-        ends = model.generation_config.eos_token_id
-        self._ends = {tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])} - {None}
-        # Otherwise the base model's own settings, such as a penalty on repeats, would bend the samples.
-        model.generation_config = transformers.GenerationConfig()
-
-    def checked(self, prompts: Examples) -> Iterator[str | Turns]:
-        for place, row in zip(prompts.places, prompts.rows, strict=True):
-            [prompt] = row.values()
-            prompt = as_turns(prompt, "user") if self.is_chat else prompt
-            try:
-                if isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
-                    raise InputError(
-                        "ends with the assistant's turn, so there is nothing to answer. Remove that."
-                    )
-                if (length := len(self._ids(prompt))) >= self._limit:
-                    raise InputError(
-                        f"has {length:,} tokens, and the model takes {self._limit:,}. Shorten it."
-                    )
-            except InputError as error:
-                raise InputError(f"{prompts.path}: {place} {error}") from None
-            yield prompt
-
-    def samples(self, prompts: Sequence[str | Turns]) -> Iterator[dict[str, Any]]:
-        if self.is_chat and not prompts[0]:
-            opening = render(self._tokenizer, as_turns(_MARK, "user")).partition(_MARK)[0]
-            asked = self._continued([self._tokens(opening)] * len(prompts))
-            prompts = [[{"role": "user", "content": text.strip()}] for text in asked]
-        for prompt, text in zip(prompts, self._continued(list(map(self._ids, prompts))), strict=True):
-            if isinstance(prompt, list):
-                yield {"messages": [*prompt, {"role": "assistant", "content": text.strip()}]}
-            else:
-                yield {"prompt": prompt, "completion": text} if prompt else {"text": text}
-
-    def _ids(self, prompt: str | Turns) -> list[int]:
-        if isinstance(prompt, list):
-            return self._tokens(render(self._tokenizer, prompt, to_answer=True))
-        return [start_token(self._tokenizer), *self._tokens(prompt)]
-
-    def _tokens(self, text: str) -> list[int]:
-        return list(self._tokenizer(text, add_special_tokens=False)["input_ids"])
-
-    def _continued(self, starts: list[list[int]]) -> list[str]:
-        options, tokenizer = self._options, self._tokenizer
-        starts = [ids[1 - self._limit :] for ids in starts]  # a sampled question may have filled the context
-        batch = tokenizer.pad(
-            {"input_ids": starts}, padding_side="left", return_tensors="pt", return_attention_mask=True
-        )
-        width = batch["input_ids"].shape[1]
-        drawn = (
-            {"temperature": options.temperature, "top_p": options.top_p, "top_k": 0}
-            if options.temperature
-            else {}
-        )
-        ids = self.model.generate(
-            **batch.to(self.model.device),
-            max_new_tokens=min(options.max_new_tokens, self._limit - width),
-            eos_token_id=sorted(self._ends),
-            pad_token_id=tokenizer.pad_token_id,
-            do_sample=bool(drawn),
-            **drawn,
-        )
-        rows = (
-            list(itertools.takewhile(lambda token: token not in self._ends, row))
-            for row in ids[:, width:].tolist()
-        )
-        # A tokenizer may drop the space before a first word, so the prompt is decoded with it.
-        return [
-            self._text(start + row)[len(self._text(start)) :] for start, row in zip(starts, rows, strict=True)
+    device = local_device()
+    tokenizer = models.load_tokenizer(options.model, causal=True)
+    model = models.load_language_model(options.model, dtype=torch.float32)
+    model = model.to(device, torch.bfloat16 if device.type == "cuda" and has_bf16(device) else None)
+    sampler = Sampler(model, tokenizer, options.max_new_tokens, options.temperature, options.top_p)
+    is_chat = run["chat_template"] if run else bool(tokenizer.chat_template)
+    if prompts:
+        columns = ["messages"] if is_chat or prompts.has_chats else ["prompt", "completion"]
+        requests = list(_requests(sampler, prompts, is_chat, columns))
+    else:
+        columns = ["messages" if is_chat else "text"]
+        requests = [
+            _Request([], sampler.user_prompt(), {}) if is_chat else _Request("", sampler.prompt(""), {})
         ]
+        if run and run["task"] != "text" and not run["learn_prompts"]:
+            print("The prompts were not learnt. Give --prompts, or train with --learn-prompts.")
+    each = options.samples or (1 if prompts else _UNPROMPTED)
+    waiting = (request for request in requests for _ in range(each))
 
-    def _text(self, ids: list[int]) -> str:
-        return str(self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+    def samples() -> Iterator[dict[str, Any]]:
+        with tqdm(total=each * len(requests), unit="sample") as bar:
+            while batch := list(itertools.islice(waiting, options.batch_size)):
+                yield from _samples(sampler, batch)
+                bar.update(len(batch))
+
+    with seeded(secrets.randbits(63) if options.seed is None else options.seed % 2**63, device):
+        count = write_rows(options.output, [*requests[0].copied, *columns], samples())
+    print(f"wrote {count:,} samples to {options.output}")
+    if run and math.isinf(float(run["epsilon"])):
+        print("They are NOT PRIVATE: the model was trained with --epsilon inf.")
+
+
+def _finished_run(model: str) -> dict[str, Any] | None:
+    """The settings of the run that made the model, if `hushgrad finetune` did."""
+    run = output.stored_run(Path(model))
+    if run and run["task"] == "classification":
+        raise SettingError(f"--model {model} is a classifier, and writes no text. Give a language model.")
+    if run and not Path(model, "README.md").exists():
+        raise SettingError(f"--model {model} holds an unfinished run. Give its finetune command again.")
+    return run
+
+
+def _requests(sampler: Sampler, prompts: Examples, is_chat: bool, columns: list[str]) -> Iterator[_Request]:
+    others = [dict[str, Any]() for _ in prompts.rows]
+    names = {name: name for name in others[0]}
+    for name in names.keys() & columns:  # such as a reference answer, which the sample must not replace
+        while names[name] in (*columns, *others[0]):
+            names[name] = f"given_{names[name]}"
+    for place, row, cells in zip(prompts.places, prompts.rows, others, strict=True):
+        given = next(row[role] for role in ("messages", "prompt", "text") if role in row)
+        given = as_turns(given, "user") if is_chat else given
+        try:
+            prompt = sampler.prompt(given, row.get("tools"))
+        except InputError as error:
+            raise InputError(f"{prompts.path}: {place} {error}") from None
+        yield _Request(given, prompt, {names[name]: cell for name, cell in cells.items()})
+
+
+def _samples(sampler: Sampler, requests: Sequence[_Request]) -> Iterator[dict[str, Any]]:
+    """A sample for each request, in the form that the model was trained on."""
+    texts = sampler.answers([request.prompt for request in requests])
+    if requests[0].given == []:  # those were the users' turns
+        chats = [[{"role": "user", "content": text.strip()}] for text in texts]
+        requests = [_Request(chat, sampler.prompt(chat, truncate=True), {}) for chat in chats]
+        texts = sampler.answers([request.prompt for request in requests])
+    for request, text in zip(requests, texts, strict=True):
+        if isinstance(request.given, list):
+            yield request.copied | {
+                "messages": [*request.given, {"role": "assistant", "content": text.strip()}]
+            }
+        elif request.given:
+            yield request.copied | {"prompt": request.given, "completion": text}
+        else:
+            yield {"text": text}
