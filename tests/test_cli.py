@@ -1,5 +1,6 @@
 import json
 import math
+import os
 import re
 import shlex
 import subprocess
@@ -171,3 +172,20 @@ def test_correlated_noise_is_calibrated_as_the_trainer_does_and_shows_its_gain(h
 def test_bad_settings_of_the_mechanism_get_one_line(hushgrad, options, cause):
     status, out, err = hushgrad(f"{SPEND} {options}")
     assert (status, out, err.count("\n")) == (2, "", 1) and cause in err
+
+
+def test_a_closed_pipe_gives_one_line():
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "hushgrad", *shlex.split(SPEND)]
+    with os.fdopen(writer, "w") as pipe:
+        done = subprocess.run(
+            command, stdout=pipe, stderr=subprocess.PIPE, text=True, timeout=60, check=False
+        )
+    [line] = done.stderr.splitlines()
+    assert done.returncode == 2 and "pipe" in line
+
+
+def test_a_pattern_that_the_shell_has_expanded_gets_advice(hushgrad):
+    Path("b.csv").touch()
+    assert "Put a pattern in quotes" in hushgrad("generate --model m --output c.csv --prompts a.csv b.csv")[2]

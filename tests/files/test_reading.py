@@ -11,7 +11,6 @@ import pytest
 from support.chats import turns
 
 from hushgrad._cli.files import InputError, read_examples, read_table
-from hushgrad._cli.files.cells import require_one_spelling
 
 ROWS = [("Très bon, really", "1"), ('she said "no"; twice', "0"), ("NA", "1")]
 CSV = 'text,label\n"Très bon, really",1\n"she said ""no""; twice",0\nNA,1\n'
@@ -125,6 +124,7 @@ def test_what_the_csv_module_writes_comes_back(read, delimiter):
         ("a.json", json.dumps({"text": ["a", "b"], "label": [1]}), "different lengths"),
         ("a.feather", "text,label", "not a Feather file"),
         ("a.csv", CSV + ",1\n", "line 5 has no text"),
+        ("a.csv", CSV + "good,1.0\n", "line 2 has the label '1' and line 5 has '1.0'"),
         ("a.csv", "text,label\na,pos\nb,Pos\n", "Spell each label one way"),
         ("a.csv", CSV.encode("cp1252"), "line 2 is not utf-8.*--encoding"),
         ("a.csv", "text,label\na,1".encode("utf-16-le"), "NUL"),
@@ -183,6 +183,8 @@ def saved(folder, records, suffix=".jsonl"):
         ({"Text": "a", "stars": 1}, "text", ["stars"]),
         ({"messages": turns("a", "b"), "prompt": "a"}, "chat", ["prompt"]),
         ({"prompt": "a", "completion": "b"}, "completion", []),
+        ({"prompt": "a", "completion": "b", "tools": "a saw"}, "completion", ["tools"]),
+        ({"messages": turns("a", "b"), "tools": [{"name": "saw"}]}, "chat", []),
         ({"prompt": "a", "chosen": "b", "rejected": "c"}, "preference", []),
         ({"chosen": turns("a", "b"), "rejected": turns("a", "c")}, "preference", []),
     ],
@@ -265,15 +267,10 @@ def test_cells_stay_as_they_were_typed(read, tmp_path):
     assert read_examples(file).rows == [{"prompt": "if a:", "completion": "    pass"}]
 
 
-def test_a_whole_number_spelt_in_two_ways_is_refused():
-    with pytest.raises(InputError, match=r"a has the label '1' and c has '1\.0'"):
-        require_one_spelling(zip("abc", ["1", "0", "1.0"], strict=True))
-
-
-def test_a_line_break_at_the_start_of_a_text_raises_no_alarm(read, capsys):
-    assert read("a.csv", CSV + '"\nWhere, then?",1\n"Here, then.\n",0\n')[3:] == [
-        ("Where, then?", "1"),
-        ("Here, then.", "0"),
+def test_prose_on_two_lines_raises_no_alarm(read, capsys):
+    assert read("a.csv", CSV + '"Here, then.\n.",0\n"Well, no.\nYes, yes",1\n')[3:] == [
+        ("Here, then.\n.", "0"),
+        ("Well, no.\nYes, yes", "1"),
     ]
     assert capsys.readouterr().err == ""
 
@@ -284,7 +281,7 @@ def test_shards_are_read_in_order_and_a_test_set_is_not_one(tmp_path):
     (tmp_path / "_SUCCESS").touch()
     assert read_table(tmp_path).rows == FRAME.to_dict("records")
     FRAME.to_parquet(tmp_path / "test-00000-of-00001.parquet")
-    with pytest.raises(InputError, match=r"not of numbered shards.*train-\*-of-\*\.parquet'"):
+    with pytest.raises(InputError, match=r"not of numbered shards.*train-\*'"):
         read_table(tmp_path)
     table = read_table(tmp_path / "train-*")
     assert table.rows == FRAME.to_dict("records") and table.places[1].endswith(

@@ -21,6 +21,11 @@ REASONING = (
         (chats.TEMPLATE, {"messages": chats.turns("a", "b c", "d", "e")}, "b c [END] e [END]"),
         (REASONING, {"messages": chats.turns("b", "b c", "d", "e")}, "b c [END] h e [END]"),
         (chats.TEMPLATE, {"prompt": chats.turns("a", "b", "c"), "completion": "d"}, "d [END]"),
+        (
+            "{{ tools or '' }} " + chats.TEMPLATE,
+            {"messages": chats.turns("a", "b", "c"), "tools": [{"name": "d"}]},
+            "b [END]",
+        ),
         (None, {"prompt": "a b", "completion": " c"}, "c [END]"),
         (None, {"text": "a b"}, "a b [END]"),
     ],

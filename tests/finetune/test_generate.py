@@ -1,6 +1,7 @@
 """`hushgrad generate`, on tiny models that are built here."""
 
 import json
+from unittest.mock import ANY
 
 import peft
 import pytest
@@ -48,6 +49,20 @@ def test_a_text_model_writes_texts(hushgrad, tmp_path):
     assert hushgrad(f"{CHAT} {QUICK} --data text.jsonl")[0] == 0
     assert hushgrad("generate --model out --output a.jsonl --samples 3")[0] == 0
     assert [list(sample) for sample in lines(tmp_path / "a.jsonl")] == [["text"]] * 3
+
+
+def test_the_prompts_other_columns_are_kept_unless_they_are_private(hushgrad, tmp_path):
+    rows = [{"prompt": "a", "completion": " b", "note": f"note {n}"} for n in range(40)]
+    (tmp_path / "train.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    assert hushgrad(f"{CHAT} {QUICK} --data train.jsonl --batch-size 20")[0] == 0
+    (tmp_path / "asked.csv").write_text("id,prompt,completion\n007,c d,=1+1\n")
+    line = "generate --model out --prompts asked.csv --max-new-tokens 2 --output"
+    assert hushgrad(f"{line} a.jsonl --samples 2")[0] == hushgrad(f"{line} a.csv")[0] == 0
+    kept = {"id": "007", "given_completion": "=1+1", "prompt": "c d", "completion": ANY}
+    assert lines(tmp_path / "a.jsonl") == [kept, kept]
+    assert (tmp_path / "a.csv").read_text().startswith(f"{','.join(kept)}\n007,'=1+1,c d,")
+    (tmp_path / "asked.csv").write_text("prompt,note\nc d,note 3\n")
+    assert "1 of its 1 cells of 'note' from" in hushgrad(f"{line} b.csv")[2]
 
 
 @pytest.fixture(scope="module")

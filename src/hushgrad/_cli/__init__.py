@@ -24,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _failed(str(error))
     except BrokenPipeError:
         return _failed(
-            "The pipe that this command prints to was closed, so it stopped. Run it again without one."
+            "The pipe that this command prints to was closed. If it had not finished, run it again without one."
         )
     except OSError as error:
         return _failed(f"{error}. Check the disk and the path, then give the same command again.")

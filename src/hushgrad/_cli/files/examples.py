@@ -18,6 +18,7 @@ ROLES = {
     "completion": ("completion", "response", "answer"),
     "chosen": ("chosen",),
     "rejected": ("rejected",),
+    "tools": ("tools",),
     "person": (),
 }
 # The roles that each task needs. The first task that fits a file is taken.
@@ -29,7 +30,9 @@ TASKS = {
     "text": ("text",),
 }
 _READABLE = TASKS | {"prompts": ("prompt",), "open chat": ("messages",)}  # the last two are for sampling
-_OPTIONAL = {"preference": ("prompt", "person")}
+_OPTIONAL = {"preference": ("prompt", "tools", "person")} | dict.fromkeys(
+    ("chat", "completion", "open chat", "prompts"), ("tools", "person")
+)
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,7 @@ class Examples:
     rows: list[dict[str, Any]]  # from each role to its value
     # Those that the user has named, in the user's spelling. `columns` shows one row's spelling.
     named_columns: dict[str, str]
+    file_rows: list[Row]
 
     @property
     def has_chats(self) -> bool:
@@ -67,9 +71,15 @@ def read_examples(
         found = _find(header, names, given)
         task = _choose(tasks, found, given, f"{rows[0].place} has {_listed(header)}")
         used = {role: found[role] for role in _roles(task) if role in found}
+        if task in ("completion", "preference") and not any(
+            isinstance(cell, list) for name, cell in rows[0].cells if name not in used.get("tools", ())
+        ):
+            used.pop("tools", None)  # plain text goes through no template
         examples = [_example(row, task, used) for row in rows]
         if task == "classification":
-            _require_one_spelling(rows, examples)
+            cells.require_one_spelling(
+                (row.place, example["label"]) for row, example in zip(rows, examples, strict=True)
+            )
         _require_one_form(rows, examples)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
@@ -83,6 +93,7 @@ def read_examples(
         [r.place for r in rows],
         examples,
         given,
+        rows,
     )
 
 
@@ -155,6 +166,8 @@ def _value(value: object, role: str, task: str) -> Any:
         return cells.label_of(value)
     if role == "person":
         return cells.person_of(value)
+    if role == "tools":
+        return cells.tools_of(value)
     if role == "text":
         return cells.text_of(value).strip()
     if role != "messages" and not isinstance(value, list):
@@ -165,7 +178,7 @@ def _value(value: object, role: str, task: str) -> Any:
 
 
 def _has_turns(example: dict[str, Any]) -> bool:
-    return any(isinstance(value, list) for value in example.values())
+    return any(isinstance(value, list) for role, value in example.items() if role != "tools")
 
 
 def _require_one_form(rows: list[Row], examples: list[dict[str, Any]]) -> None:
@@ -174,14 +187,3 @@ def _require_one_form(rows: list[Row], examples: list[dict[str, Any]]) -> None:
         raise InputError(
             f"{places[True]} has a list of turns, and {places[False]} only text. Give all rows one form."
         )
-
-
-def _require_one_spelling(rows: list[Row], examples: list[dict[str, Any]]) -> None:
-    firsts: dict[str, tuple[str, str]] = {}
-    for row, example in zip(rows, examples, strict=True):
-        label = example["label"]
-        place, first = firsts.setdefault(folded(label).rstrip("."), (row.place, label))
-        if first != label:
-            raise InputError(
-                f"{place} has the label {first!r} and {row.place} has {label!r}. Spell each label one way."
-            )

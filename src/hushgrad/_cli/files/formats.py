@@ -78,8 +78,8 @@ def _shards_in(folder: Path) -> list[Path]:
     kinds = {_SERIAL.sub("*", shard.name) + "/*" * shard.is_dir() for shard in shards}
     if len(kinds) != 1 or shards[0].is_dir():
         raise InputError(
-            f"it is a folder, but not of numbered shards: it holds {sorted(kinds)[:8] or 'no data'}. Give one file, "
-            f"or a pattern in quotes, such as '{folder / max(kinds, default='*')}'."
+            f"it is a folder, but not of numbered shards: it holds {[entry.name for entry in entries[:8]]}. "
+            f"Give one file, or a pattern in quotes, such as '{folder / 'train-*'}'."
         )
     if others := [entry.name for entry in entries if entry not in shards]:
         print(f"{folder}: passed over {others[:8]}.", file=sys.stderr)

@@ -61,6 +61,8 @@ def from_table(path: Path, lines: list[str], start: int, delimiter: str) -> Iter
     (_, header), *rows = _unambiguous(lines, start, delimiter)
     named = max((place for place, name in enumerate(header, 1) if name.strip()), default=0)
     names = list(map(folded, header[:named]))
+    # In prose a space follows a comma, and between cells none does, unless the header has one too.
+    border = re.compile(re.escape(delimiter) + ("" if f"{delimiter} " in lines[start - 1] else "(?! )"))
     for line, cells in rows:
         if not any(map(str.strip, cells)):
             continue
@@ -71,11 +73,8 @@ def from_table(path: Path, lines: list[str], start: int, delimiter: str) -> Iter
             continue
         check_length(f"the row from line {line}", sum(map(len, cells)))
         spanned = "".join(cells).count("\n") + 1
-        # A line break at a text's start or end, which is common, cannot hide a row.
-        if (
-            min(spanned, named) > 1
-            and any("\n" in cell.strip() for cell in cells)
-            and all(text.count(delimiter) >= named - 1 for text in lines[line - 1 : line - 1 + spanned])
+        if min(spanned, named) > 1 and all(
+            len(border.findall(text)) >= named - 1 for text in lines[line - 1 : line - 1 + spanned]
         ):
             print(
                 f"{path}: the quoted text from line {line} holds lines that look like rows, and is read as one "

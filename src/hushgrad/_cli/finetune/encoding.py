@@ -76,7 +76,14 @@ class Encoder:
         prompt, tools = row.get("prompt", ""), row.get("tools")
         if task == "preference":
             sides = [
-                encode_answer(self.tokenizer, prompt, row[side], self.max_length, tools)
+                encode_answer(
+                    self.tokenizer,
+                    prompt,
+                    row[side],
+                    self.max_length,
+                    tools,
+                    learn_prompts=self.learn_prompts,
+                )
                 for side in ("chosen", "rejected")
             ]
             pair = self.collate(list(map(self._tensors, sides)))
@@ -84,10 +91,14 @@ class Encoder:
                 len(ids) for ids, _ in sides
             )
         if task == "chat":
-            tokens = encode_chat(self.tokenizer, row["messages"], self.max_length, tools)
+            tokens = encode_chat(
+                self.tokenizer, row["messages"], self.max_length, tools, learn_prompts=self.learn_prompts
+            )
         else:
             answer = row["text" if task == "text" else "completion"]
-            tokens = encode_answer(self.tokenizer, prompt, answer, self.max_length, tools)
+            tokens = encode_answer(
+                self.tokenizer, prompt, answer, self.max_length, tools, learn_prompts=self.learn_prompts
+            )
         return self._tensors(tokens), len(tokens[0])
 
     def _labelled(self, text: str, label: str) -> tuple[Item, int]:
@@ -104,4 +115,4 @@ class Encoder:
 
     def _tensors(self, tokens: Tokens) -> Item:
         ids, learnt = (torch.tensor(part[: self.max_length]) for part in tokens)
-        return {"input_ids": ids, "labels": ids if self.learn_prompts else ids.where(learnt, IGNORE)}
+        return {"input_ids": ids, "labels": ids.where(learnt, IGNORE)}

@@ -1,4 +1,4 @@
-"""Keeps the training file's prompts out of a synthetic file, into which `generate` copies its prompts."""
+"""Keeps the training file out of a synthetic file, into which `generate` copies its prompts and their columns."""
 
 import hashlib
 import json
@@ -7,7 +7,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from hushgrad._cli.files import ROLES, Examples, InputError, folded, read_examples
+from hushgrad._cli.files import ROLES, Examples, InputError, Table, folded, read_examples
 from hushgrad._core import notes
 from hushgrad._storage.report import REPORT_FILE
 
@@ -24,26 +24,51 @@ def note_training_file(folder: Path, train: Examples, encoding: str | None) -> N
     notes.write("data", _name(folder), {"format": 1, **note, "encoding": encoding})
 
 
+def other_columns(prompts: Examples) -> list[dict[str, Any]]:
+    """Each row's cells, apart from its prompt."""
+    used = {folded(name) for role, name in prompts.columns.items() if role != "tools"}
+    table = Table.of(prompts.path, prompts.file_rows)
+    names = [name for name in table.columns if folded(name) not in used]
+    return [{name: row[name] for name in names} for row in table.rows]
+
+
 def require_public(prompts: Examples, folder: Path) -> None:
     """Refuse prompts from the training file; or, where that is out of reach, prompts with answers beside them."""
-    if (train := training_file(folder)) is None:
-        is_private = any(folded(name) in _ANSWERS for name in prompts.unused)
-        cause = "has answers beside its prompts, as the training file had"
-    else:
-        held = Counter(
-            words for row in train.rows for words in _words([row[role] for role in row if role != "person"])
-        )
-        asked = [_words(list(row.values())) for row in prompts.rows]
-        copied = sum(any(0 < held[words] < _TEMPLATE for words in row) for row in asked)
-        is_private, cause = (
-            copied > _BY_CHANCE * len(asked),
-            f"has {copied:,} of its {len(asked):,} prompts from {train.path}",
-        )
-    if is_private:
+    train = training_file(folder)
+    if cause := _overlap(prompts, train) if train else _answers_beside(prompts):
         raise InputError(
-            f"{prompts.path} {cause}. Prompts are copied to the output word for word, where epsilon does not protect "
-            "them. Give a file of public prompts alone, or train with --learn-prompts and leave out --prompts."
+            f"{prompts.path} {cause}. Prompts and their other columns are copied to the output word for word, where "
+            "epsilon does not protect them. Give a file of public prompts alone, or train with --learn-prompts and "
+            "leave out --prompts."
         )
+
+
+def _answers_beside(prompts: Examples) -> str | None:
+    has_answers = any(folded(name) in _ANSWERS for name in prompts.unused)
+    return "has answers beside its prompts, as the training file had" if has_answers else None
+
+
+def _overlap(prompts: Examples, train: Examples) -> str | None:
+    """How the prompts, or the cells beside them, repeat what few rows of the training file hold."""
+    held = Counter(words for row in train.file_rows for words in _words([cell for _, cell in row.cells]))
+    held |= Counter(words for row in train.rows for words in _words(list(row.values())))
+    person, others = folded(train.columns.get("person", "")), other_columns(prompts)
+    columns = {"prompts": [_words([row[role] for role in row if role != "tools"]) for row in prompts.rows]}
+    for name in others[0].keys() - {prompts.columns.get("tools")}:
+        # Two files may number their rows alike, and share dates, without one coming from the other.
+        columns[f"cells of {name!r}"] = [
+            {words for words in _words(row[name]) if folded(name) == person or any(map(str.isalpha, words))}
+            for row in others
+        ]
+    for what, cells in columns.items():
+        copied = sum(any(0 < held[words] < _TEMPLATE for words in cell) for cell in cells)
+        if copied > _BY_CHANCE * len(cells):
+            return f"has {copied:,} of its {len(cells):,} {what} from {train.path}"
+    return (
+        f"is {train.path}"
+        if others[0] and os.path.realpath(prompts.path) == os.path.realpath(train.path)
+        else None
+    )
 
 
 def _name(folder: Path) -> str:

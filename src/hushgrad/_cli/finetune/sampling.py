@@ -15,7 +15,7 @@ from hushgrad._cli.files import Examples, InputError, check_output, write_rows
 from hushgrad._cli.finetune import models, output
 from hushgrad._cli.finetune.chats import Turns, as_turns
 from hushgrad._cli.finetune.processes import has_bf16, local_device
-from hushgrad._cli.finetune.prompts import require_public
+from hushgrad._cli.finetune.prompts import other_columns, require_public
 from hushgrad._cli.finetune.sampler import Prompt, Sampler
 from hushgrad._core.errors import SettingError, check_number
 from hushgrad._storage.report import REPORT_FILE
@@ -97,7 +97,7 @@ def _finished_run(model: str) -> dict[str, Any] | None:
 
 
 def _requests(sampler: Sampler, prompts: Examples, is_chat: bool, columns: list[str]) -> Iterator[_Request]:
-    others = [dict[str, Any]() for _ in prompts.rows]
+    others = other_columns(prompts)
     names = {name: name for name in others[0]}
     for name in names.keys() & columns:  # such as a reference answer, which the sample must not replace
         while names[name] in (*columns, *others[0]):

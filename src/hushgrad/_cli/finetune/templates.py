@@ -84,11 +84,7 @@ class Template:
         self.writes_arguments = self._choose_form_of_calls()
         thought = {"role": "assistant", "content": f"<think>\n{_ANSWER}\n{_THINK_END}\n\nYes."}
         self._cuts_reasoning = _ANSWER not in self._probe([_CHAT[0], thought])
-        last = self._probe(_CHAT[:2]).partition(_ANSWER)[2]
-        if last == self._probe(_CHAT[:1], True).partition(_QUESTION)[2] and (tag := TAG.search(last)):
-            self._trailer = (
-                last[tag.end() :] if TAG.search(last, tag.end()) else ""
-            )  # a generation prompt, unasked
+        self._trailer = self._unasked_generation_prompt()
 
         asked, answered, continued = self._probe(_CHAT[:1], True), self._probe(_CHAT[:2]), self._probe(_CHAT)
         self.unfed, self.lead = self._around_answer(asked, answered)
@@ -103,16 +99,13 @@ class Template:
         }
 
     def render(self, turns: Turns, tools: Tools, *, to_answer: bool = False) -> str:
-        if (
-            self._cuts_reasoning and turns[-1]["role"] == "assistant"
-        ):  # the model does write it, so it is learnt
-            turns = [
-                *turns[:-1],
-                turns[-1] | {"content": turns[-1]["content"].replace(_THINK_END, _HIDDEN_THINK_END)},
-            ]
+        *earlier, last = turns
+        # Some templates cut the reasoning even from a last answer. The model does write it, so it must be learnt.
+        if self._cuts_reasoning and last["role"] == "assistant":
+            last = last | {"content": last["content"].replace(_THINK_END, _HIDDEN_THINK_END)}
         try:
             text = self._tokenizer.apply_chat_template(
-                list(map(self._form.of, turns)),
+                list(map(self._form.of, [*earlier, last])),
                 tools=tools,
                 chat_template=self._source,
                 tokenize=False,
@@ -122,9 +115,8 @@ class Template:
             raise InputError(
                 f"does not fit the model's chat template ({error}). Mend the row, or give another model."
             ) from None
-        return (
-            str(text).replace(_HIDDEN_THINK_END, _THINK_END).removesuffix("" if to_answer else self._trailer)
-        )
+        whole = str(text).replace(_HIDDEN_THINK_END, _THINK_END)
+        return whole if to_answer else whole.removesuffix(self._trailer)
 
     def _probe(self, turns: Turns, to_answer: bool = False) -> str:
         """A made-up chat's text, or "" if the template takes no such chat."""
@@ -144,6 +136,13 @@ class Template:
                 return True
         self._form = plain
         return False
+
+    def _unasked_generation_prompt(self) -> str:
+        """What follows the last turn's closing tag, in a template that always opens another answer."""
+        last = self._probe(_CHAT[:2]).partition(_ANSWER)[2]
+        tags = list(TAG.finditer(last))
+        always_opens = len(tags) > 1 and self._probe(_CHAT[:1], True).endswith(_QUESTION + last)
+        return last[tags[0].end() :] if always_opens else ""
 
     def _around_answer(self, asked: str, answered: str) -> tuple[str, str]:
         in_asked, in_answered = aligned(asked, answered)
