@@ -289,6 +289,9 @@ def test_shards_are_read_in_order_and_a_test_set_is_not_one(tmp_path):
     )
     with pytest.raises(InputError, match="no file matches"):
         read_table(tmp_path / "dev-*")
+    FRAME.to_csv(tmp_path / "train-copy.csv")
+    with pytest.raises(InputError, match="may hold the same rows"):
+        read_table(tmp_path / "train-*")
 
 
 def test_a_table_has_every_column_in_every_row(tmp_path):

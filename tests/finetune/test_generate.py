@@ -52,7 +52,7 @@ def test_a_text_model_writes_texts(hushgrad, tmp_path):
 
 
 def test_the_prompts_other_columns_are_kept_unless_they_are_private(hushgrad, tmp_path):
-    rows = [{"prompt": "a", "completion": " b", "note": f"note {n}"} for n in range(40)]
+    rows = [{"prompt": "a", "completion": " b", "note": f"note {n}", "pin": 900 + n} for n in range(40)]
     (tmp_path / "train.jsonl").write_text("\n".join(map(json.dumps, rows)))
     assert hushgrad(f"{CHAT} {QUICK} --data train.jsonl --batch-size 20")[0] == 0
     (tmp_path / "asked.csv").write_text("id,prompt,completion\n007,c d,=1+1\n")
@@ -63,6 +63,8 @@ def test_the_prompts_other_columns_are_kept_unless_they_are_private(hushgrad, tm
     assert (tmp_path / "a.csv").read_text().startswith(f"{','.join(kept)}\n007,'=1+1,c d,")
     (tmp_path / "asked.csv").write_text("prompt,note\nc d,note 3\n")
     assert "1 of its 1 cells of 'note' from" in hushgrad(f"{line} b.csv")[2]
+    (tmp_path / "asked.csv").write_text("prompt,pin\na,903\nc d,904\n")
+    assert "1 of its 2 rows from" in hushgrad(f"{line} b.csv")[2]
 
 
 @pytest.fixture(scope="module")

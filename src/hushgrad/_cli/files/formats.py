@@ -67,6 +67,10 @@ def files_of(path: Path) -> list[Path]:
     matches = map(Path, sorted(glob.glob(str(path.expanduser()), recursive=True)))
     if not (files := [file for file in matches if file.is_file()]):
         raise InputError("no file matches it. Check the pattern.")
+    if len(suffixes := {_SERIAL.sub("*", file.suffix.lower()) for file in files}) > 1:
+        raise InputError(
+            f"it matches files of the kinds {sorted(suffixes)}, which may hold the same rows. Give one kind."
+        )
     return files
 
 

@@ -64,9 +64,28 @@ def _overlap(prompts: Examples, train: Examples) -> str | None:
         copied = sum(any(0 < held[words] < _TEMPLATE for words in cell) for cell in cells)
         if copied > _BY_CHANCE * len(cells):
             return f"has {copied:,} of its {len(cells):,} {what} from {train.path}"
+    return _whole_rows(prompts, train)
+
+
+def _whole_rows(prompts: Examples, train: Examples) -> str | None:
+    """How many rows agree with a rare training row in every column that both files have, numbers included."""
+    shared = set.intersection(
+        *({folded(name) for name, _ in file.file_rows[0].cells} for file in (prompts, train))
+    )
+    if len(shared) < 2:
+        return None
+    asked, trained = (
+        [
+            frozenset(_words([cell for name, cell in row.cells if folded(name) in shared]))
+            for row in file.file_rows
+        ]
+        for file in (prompts, train)
+    )
+    held = Counter(trained)
+    copied = sum(0 < held[row] < _TEMPLATE for row in asked)
     return (
-        f"is {train.path}"
-        if others[0] and os.path.realpath(prompts.path) == os.path.realpath(train.path)
+        f"has {copied:,} of its {len(asked):,} rows from {train.path}"
+        if copied > _BY_CHANCE * len(asked)
         else None
     )
 
@@ -92,4 +111,4 @@ def _words(value: Any) -> set[str]:
         return set().union(*map(_words, value))
     if isinstance(value, dict):
         return _words(value.get("content", value.get("value")))
-    return {folded(str(value))} - {""} if isinstance(value, str | int) else set()
+    return {folded(str(value))} - {""} if isinstance(value, str | int | float) else set()
