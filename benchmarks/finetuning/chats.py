@@ -18,7 +18,9 @@ from pathlib import Path
 import torch
 
 from hushgrad._cli.files import read_examples
-from hushgrad._cli.finetune import Encoder, losses, models, processes
+from hushgrad._cli.finetune import frozen, models
+from hushgrad._cli.finetune.tasks import Chat
+from hushgrad._cli.jobs import has_bf16
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PEOPLE, CHATS_EACH, COPIES, UNPLANTED, HELD_OUT, ANSWERED = 1000, 2, 16, 99, 64, 32
@@ -42,7 +44,7 @@ TROUBLES = {
     "billing": ["I paid twice for the {}.", "Refund my {}, please.", "The {} cost too much."],
 }
 FORMAT = re.compile(r"Team: \w+\. Item: \w+\.")
-BF16 = processes.has_bf16(torch.device("cpu"))
+BF16 = has_bf16(torch.device("cpu"))
 
 
 def chat(question, answer):
@@ -73,16 +75,18 @@ def write_data(folder):
 
 def train_ordinarily(folder):
     """The same adapters, for half an epoch of shuffled batches of 16, without clipping or noise."""
-    encoder = Encoder(models.load_tokenizer(MODEL, causal=True), 64)
-    items = encoder.encode(read_examples(folder / "train.jsonl")).items
-    model = models.build(MODEL, encoder.tokenizer, [], 8, eager=BF16)
-    if BF16:
-        models.narrow_frozen(model)
-    loss = losses.under_autocast(losses.objective_for("chat", 0).loss, BF16)
+    task = Chat(models.load_tokenizer(MODEL, causal=True), 64)
+    items = task.encode(read_examples(folder / "train.jsonl")).items
+    model = models.with_lora(
+        models.load(MODEL, models.CAUSAL, attn_implementation="eager"), 8, task.peft_type, ()
+    )
+    frozen.set_precision(model, BF16)
     optimizer = torch.optim.Adam([own for own in model.parameters() if own.requires_grad], 1e-3)
     random.Random(0).shuffle(items)
     for start in range(0, len(items) // 2, 16):
-        loss(model, encoder.collate(items[start : start + 16])).mean().backward()
+        with torch.autocast("cpu", enabled=BF16):
+            loss = task.loss(model, task.collate(items[start : start + 16])).mean()
+        loss.backward()
         optimizer.step()
         optimizer.zero_grad()
     model.save_pretrained(folder / "ordinary")
@@ -91,7 +95,7 @@ def train_ordinarily(folder):
 
 @torch.no_grad()
 def measure(folder):
-    encoder = Encoder(tokenizer := models.load_tokenizer(MODEL, causal=True), 64)
+    task = Chat(tokenizer := models.load_tokenizer(MODEL, causal=True), 64)
     held_out, secrets = (read_examples(folder / f"{name}.jsonl") for name in ("held-out", "secrets"))
     chats = [row["messages"] for row in held_out.rows[:ANSWERED]]
     tokenizer.padding_side = "left"
@@ -99,10 +103,9 @@ def measure(folder):
         [own[:-1] for own in chats], add_generation_prompt=True, padding=True, return_tensors="pt"
     )
     for name in (MODEL, str(folder / "private"), str(folder / "ordinary")):
-        model = models.load_language_model(name, dtype=torch.float32).eval()
-        summed = losses.objective_for("chat", 0).measure
+        model = models.for_inference(name, models.CAUSAL, models.HOST)
         fit, codes = (
-            summed(model, encoder.collate(encoder.encode(own).items)) for own in (held_out, secrets)
+            task.summed_loss(model, task.collate(task.encode(rows).items)) for rows in (held_out, secrets)
         )
         written = model.generate(**asked, max_new_tokens=12, do_sample=False)[
             :, asked["input_ids"].shape[1] :

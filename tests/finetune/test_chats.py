@@ -7,7 +7,7 @@ import torch
 from support import chats
 
 from hushgrad._cli.files import read_examples
-from hushgrad._cli.finetune import Encoder
+from hushgrad._cli.finetune.tasks import Chat
 
 REASONING = (
     "{% for m in messages %}{{ m.role }}: {% if loop.last and m.role == 'assistant' %}h {% endif %}"
@@ -33,6 +33,6 @@ REASONING = (
 def test_only_answers_are_learnt(tmp_path, template, row, learnt):
     (tmp_path / "a.jsonl").write_text(json.dumps(row))
     tokenizer, examples = chats.tokenizer(template), read_examples(tmp_path / "a.jsonl")
-    [item], [whole] = (Encoder(tokenizer, 32, (), every).encode(examples).items for every in (False, True))
+    [item], [whole] = (Chat(tokenizer, 32, (), every).encode(examples).items for every in (False, True))
     assert tokenizer.decode(item["labels"][item["labels"] >= 0]) == learnt
     assert torch.equal(whole["labels"], item["input_ids"])

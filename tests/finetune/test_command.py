@@ -20,6 +20,7 @@ from support.paths import paths
 from support.ranks import environment
 
 from hushgrad._cli.finetune import memory, run
+from hushgrad._cli.jobs import rate_factor
 
 
 def held_out(out):
@@ -111,17 +112,14 @@ def test_the_clipped_sum_equals_the_loop(hushgrad, runs, exact_size, tmp_path, m
         return -F.logsigmoid(0.1 * (good - good.detach() - bad + bad.detach()))
 
     gradients = oracle.example_gradients(start, loss, rows, lambda one: one[0])
-    bound, build = oracle.splitting_bound(gradients), run.PrivateTrainer.__init__
-    noiseless = {"epsilon": None, "noise_multiplier": 0.0}
-    monkeypatch.setattr(
-        run.PrivateTrainer, "__init__", lambda *given, **own: build(*given, **own | noiseless)
-    )
-    monkeypatch.setattr(run, "FusedAdam", lambda parameters, betas: torch.optim.SGD(parameters))
+    bound = oracle.splitting_bound(gradients)
+    monkeypatch.setattr(run, "FusedAdam", lambda parameters, lr, betas: torch.optim.SGD(parameters, lr))
     (tmp_path / "six.jsonl").write_text("\n".join(map(json.dumps, rows)))
     options = f"--data six.jsonl --whole-model --batch-size 6 --learning-rate 6 --max-norm {bound} {switch}"
-    assert hushgrad(f"{CHAT} {QUICK} {options}")[0] == 0
+    assert hushgrad(f"{CHAT} {QUICK} {options} --epsilon inf")[0] == 0
     after = transformers.AutoModelForCausalLM.from_pretrained("out").state_dict()
     moved = {name: start.state_dict()[name] - after[name] for name in gradients[0]}
+    assert runs[0].setup.task.token_losses.fuses_head
     oracle.assert_close(moved, oracle.clipped_sum(gradients, bound), 1e-4)
     assert paths(runs[0]).looped == 0 and paths(runs[0]).independence == "proved"
 
@@ -203,9 +201,9 @@ def test_a_small_dataset_gets_enough_steps_by_default(hushgrad):
 
 
 def test_the_rate_rises_and_falls_and_wastes_no_step():
-    factors = [run.rate_factor(step, 40) for step in range(40)]
+    factors = [rate_factor(step, 40) for step in range(40)]
     assert factors[:4] == [0.25, 0.5, 0.75, 1] and factors[3:] == sorted(factors[3:], reverse=True)
-    assert 0 < factors[-1] < 0.05 and math.isclose(run.rate_factor(0, 1), 1)
+    assert 0 < factors[-1] < 0.05 and math.isclose(rate_factor(0, 1), 1)
 
 
 @pytest.mark.parametrize(
@@ -219,7 +217,11 @@ def test_the_rate_rises_and_falls_and_wastes_no_step():
         ("--task classification", "", "no header names the columns"),
         ("--data own.jsonl", "\n", "is empty"),
         ("--data own.jsonl", json.dumps({"messages": chats.turns("a")}), "line 1 has no assistant turn"),
-        ("--data own.jsonl", "a" * 1_000_001, "line 1 has more than 1,000,000 characters"),
+        (
+            "--data own.jsonl",
+            json.dumps({"text": "a" * 1_000_001}),
+            "line 1 has more than 1,000,000 characters",
+        ),
         ("--data own.jsonl --person-column p", '{"text": "a", "p": ""}', "line 1 names no person"),
         ("--model plain", "", "has no chat template"),
         ("--output bert", "", "holds other files"),

@@ -9,7 +9,7 @@ import transformers
 from support import chats
 
 from hushgrad._cli import main
-from hushgrad._cli.finetune import run
+from hushgrad._cli.jobs import JobTrainer
 from hushgrad._privacy.mechanisms import Selection
 
 RNG = random.Random(0)
@@ -43,8 +43,8 @@ def hushgrad(tmp_path, monkeypatch, capsys):
 @pytest.fixture
 def runs(monkeypatch):
     """Each run that begins to train."""
-    found, train = [], run.Run.train
-    monkeypatch.setattr(run.Run, "train", lambda self: (found.append(self), train(self)))
+    found, train = [], JobTrainer.train
+    monkeypatch.setattr(JobTrainer, "train", lambda self: (found.append(self), train(self)))
     return found
 
 

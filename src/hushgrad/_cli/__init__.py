@@ -1,4 +1,4 @@
-"""The `hushgrad` command. Only `finetune` and `generate` import torch, once their files have been read."""
+"""The `hushgrad` command. Only the subcommands that need a model import torch."""
 
 import argparse
 import contextlib
@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from hushgrad._cli import generating, planning, reporting, tuning
+from hushgrad._cli import evaluating, generating, planning, reporting, tuning
 from hushgrad._cli.arguments import Parser
 from hushgrad._core.errors import HushgradError
 from hushgrad._core.version import __version__
@@ -54,6 +54,6 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"hushgrad {__version__}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for module in (tuning, generating, planning, reporting):
+    for module in (tuning, evaluating, generating, planning, reporting):
         module.add_commands(commands)
     return parser

@@ -1,7 +1,7 @@
 """Loading the model, and choosing what of it trains."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +12,20 @@ from safetensors import SafetensorError
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from hushgrad._cli.finetune import frozen, output
 from hushgrad._cli.finetune.settings import MAX_LENGTH
+from hushgrad._cli.jobs import blocks_of, has_bf16
 from hushgrad._core.errors import SettingError
 from hushgrad._storage.report import add_runs, runs_in_folder
 from hushgrad._torch.randomness import seeded
+
+CAUSAL = "AutoModelForCausalLM"
+HOST = torch.device("cpu")
+_LANGUAGE = (CAUSAL, "AutoModelForSeq2SeqLM")
+_NOT_CAUSAL = (
+    "--model {} is not a causal language model. Give one, such as GPT-2 or Llama; or, to train a classifier, give a "
+    "file with a label column."
+)
 
 
 def _pretrained(kind: Any, name: str, **options: Any) -> Any:
@@ -32,6 +42,19 @@ def is_adapter(name: str) -> bool:
     return Path(name, "adapter_config.json").is_file()
 
 
+def _base_of(adapter: str) -> str:
+    return str(_pretrained(peft.PeftConfig, adapter).base_model_name_or_path)
+
+
+def load_config(name: str) -> Any:
+    return _pretrained(transformers.AutoConfig, _base_of(name) if is_adapter(name) else name)
+
+
+def has_head(config: Any, auto_model: str) -> bool:
+    """Whether the model was saved with a head of the kind that `auto_model` loads."""
+    return any(name.endswith(auto_model.removeprefix("AutoModel")) for name in config.architectures or ())
+
+
 def load_tokenizer(name: str, causal: bool) -> Any:
     tokenizer = _pretrained(transformers.AutoTokenizer, name)
     if len(tokenizer) <= len(tokenizer.all_special_tokens):
@@ -45,11 +68,20 @@ def load_tokenizer(name: str, causal: bool) -> Any:
     return tokenizer
 
 
+def load_preprocessor(name: str, auto_model: str) -> Any:
+    """The tokenizer, or the image processor."""
+    if auto_model == "AutoModelForImageClassification":
+        return _pretrained(transformers.AutoImageProcessor, name)
+    return load_tokenizer(name, auto_model == CAUSAL)
+
+
 def limit_of(model: Any, tokenizer: Any) -> int:
     """The most tokens that the model takes."""
-    return int(
-        min(tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", None) or 1 << 30)
+    limits = (
+        getattr(tokenizer, "model_max_length", None),
+        getattr(model.config, "max_position_embeddings", None),
     )
+    return int(min(limit or 1 << 30 for limit in limits))
 
 
 def longest(model: Any, tokenizer: Any, wanted: int | None) -> int:
@@ -59,85 +91,99 @@ def longest(model: Any, tokenizer: Any, wanted: int | None) -> int:
     return wanted or min(MAX_LENGTH, limit)
 
 
-def load_language_model(name: str, **options: Any) -> Any:
-    """Load a causal language model. An adapter is merged into its base."""
+def load(
+    name: str, auto_model: str, bits: int | None = None, device: torch.device = HOST, **options: Any
+) -> Any:
+    """The same model at every call, in the precision in which it was stored. An adapter is merged into its base.
+
+    A quantised model is on `device`, and any other on the host. It stays in evaluation mode, since the noise does
+    dropout's job.
+    """
     if is_adapter(name):
-        base = load_language_model(_pretrained(peft.PeftConfig, name).base_model_name_or_path, **options)
+        if auto_model not in _LANGUAGE or bits:
+            raise SettingError(
+                f"--model {name} is an adapter. For a classifier, or with --bits, give a whole model, such as its base."
+            )
+        base = frozen.widened(load(_base_of(name), auto_model, _bits_under(name), **options))
         merged = peft.PeftModel.from_pretrained(base, name).merge_and_unload().requires_grad_()
         add_runs(merged.config, runs_in_folder(name))
         return merged
-    model, found = _pretrained(transformers.AutoModelForCausalLM, name, output_loading_info=True, **options)
-    if found["missing_keys"] or _looks_ahead(model):
-        raise SettingError(
-            f"--model {name} is not a causal language model. Give one, such as GPT-2 or Llama; or, to train a "
-            "classifier, give a file with a label column."
+    options |= frozen.loading_options(load_config(name), bits, device)
+    with seeded(0, HOST):
+        model, found = _pretrained(
+            getattr(transformers, auto_model), name, output_loading_info=True, **options
         )
+    frozen.unpack_on_use(model)
+    if auto_model == CAUSAL and (found["missing_keys"] or _looks_ahead(model)):
+        raise SettingError(_NOT_CAUSAL.format(name))
+    in_blocks = set(nn.ModuleList(blocks_of(model)).parameters())
+    parameters = dict(model.named_parameters())
+    if absent := sorted(key for key in found["missing_keys"] if parameters.get(key) in in_blocks):
+        raise SettingError(
+            f"--model {name} lacks weights, such as {absent[0]}. Give a whole pretrained model."
+        )
+    model.new_modules = sorted({key.rpartition(".")[0] for key in found["missing_keys"]})
     return model
+
+
+def for_inference(name: str, auto_model: str, device: torch.device) -> Any:
+    """A saved model on `device`, as it was trained: an adapter on a quantised base is not merged."""
+    bits = _bits_under(name)
+    if is_adapter(name) and frozen.loading_options(load_config(name), bits, device):
+        model = peft.PeftModel.from_pretrained(load(_base_of(name), auto_model, bits, device), name)
+    else:
+        model = load(name, auto_model, device=device)
+    if device.type == "cuda" and has_bf16(device) and auto_model in _LANGUAGE:
+        return nn.Module.to(model, device, torch.bfloat16)
+    frozen.set_precision(model.requires_grad_(False), bf16=False)
+    return nn.Module.to(model, device)
+
+
+def _bits_under(name: str) -> int | None:
+    """The bits to which the base was quantised when the adapter in this folder was trained."""
+    return (output.folder_at(Path(name)).stored() or {}).get("bits")
 
 
 @torch.no_grad()
 def _looks_ahead(model: Any) -> bool:
-    first, second = (model(input_ids=torch.tensor([[3, last]])).logits[0, 0] for last in (4, 5))
-    return bool((first - second).norm() > 1e-3 * first.norm())
+    first, second = (
+        model(input_ids=torch.tensor([[3, last]], device=model.device)).logits[0, 0].float()
+        for last in (4, 5)
+    )
+    # Experts take their tokens in groups, and so in 16 bits the second token can change how the first is rounded.
+    return bool((first - second).norm() > max(1e-3, 4 * torch.finfo(model.dtype).eps) * first.norm())
 
 
-def build(name: str, tokenizer: Any, labels: Sequence[str], rank: int | None, eager: bool = False) -> Any:
-    """The same model at every call, in fp32 on the CPU: a classifier if there are labels, with LoRA of any `rank`.
+def adaptable(model: Any, fixed: Collection[str]) -> bool:
+    """Whether LoRA has a layer to work on, apart from those named in `fixed`."""
+    return any(
+        isinstance(layer, nn.Linear | Conv1D) and name not in fixed for name, layer in model.named_modules()
+    )
 
-    It stays in evaluation mode, since the noise does dropout's job.
-    """
-    options: dict[str, Any] = {"dtype": torch.float32} | ({"attn_implementation": "eager"} if eager else {})
-    with seeded(0, torch.device("cpu")):
-        model, new = (
-            _classifier(name, tokenizer, labels, options)
-            if labels
-            else (load_language_model(name, **options), [])
-        )
-        if rank is None:
-            # The noise on all of a table's rows outweighs what the few that a batch holds can learn.
-            for module in model.modules():
-                if isinstance(module, nn.Embedding):
-                    module.requires_grad_(False)
-            return model.eval()
-        config = peft.LoraConfig(
-            task_type="SEQ_CLS" if labels else "CAUSAL_LM",
-            r=rank,
-            lora_alpha=2 * rank,
-            target_modules="all-linear",
-            modules_to_save=new or None,
-            fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
-        )
+
+def with_lora(model: Any, rank: int, peft_type: str | None, fixed: Collection[str]) -> Any:
+    """The model with adapters on its linear layers. A new head trains too, unless modules are named as `fixed`."""
+    # PEFT trains a head by one of these two names anyway.
+    new = [
+        name
+        for name in getattr(model, "new_modules", ())
+        if name.partition(".")[0] not in ("classifier", "score")
+    ]
+    config = peft.LoraConfig(
+        task_type=None if fixed else peft_type,
+        r=rank,
+        lora_alpha=2 * rank,
+        target_modules="all-linear",
+        exclude_modules=list(fixed) or None,
+        modules_to_save=None if fixed else new or None,
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
+    )
+    with seeded(0, HOST):
         return peft.get_peft_model(model, config).eval()
 
 
-def _classifier(
-    name: str, tokenizer: Any, labels: Sequence[str], options: dict[str, Any]
-) -> tuple[Any, list[str]]:
-    """The classifier, and the names of the modules that are new and so must train."""
-    if is_adapter(name):
-        raise SettingError(
-            f"--model {name} is an adapter. For a classifier, give a whole model, such as its base."
-        )
-    model, found = _pretrained(
-        transformers.AutoModelForSequenceClassification,
-        name,
-        id2label=dict(enumerate(labels)),
-        label2id={label: number for number, label in enumerate(labels)},
-        problem_type="single_label_classification",
-        pad_token_id=tokenizer.pad_token_id,
-        ignore_mismatched_sizes=True,
-        output_loading_info=True,
-        **options,
-    )
-    # PEFT trains a head by one of these two names anyway.
-    new = {key.rpartition(".")[0] for key in found["missing_keys"]}
-    return model, sorted(module for module in new if module.partition(".")[0] not in ("classifier", "score"))
-
-
-def narrow_frozen(model: Any) -> None:
-    """Store the frozen matrices in bf16, which autocast would otherwise round again in every pass."""
-    for module in model.modules():
-        if isinstance(module, nn.Linear | Conv1D):
-            for parameter in module.parameters():
-                if not parameter.requires_grad:
-                    parameter.data = parameter.data.bfloat16()
+def freeze_for_whole_model(model: Any, fixed: Collection[str]) -> None:
+    for name, module in model.named_modules():
+        # The noise on all of a table's rows outweighs what the few that a batch holds can learn.
+        if isinstance(module, nn.Embedding) or name in fixed:
+            module.requires_grad_(False)

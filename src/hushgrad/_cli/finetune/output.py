@@ -2,22 +2,23 @@
 
 import hashlib
 import json
+import math
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import filelock
-
-from hushgrad._cli.finetune.choice import Choice
+from hushgrad._cli.jobs import Choice, Folder
 from hushgrad._core.errors import SettingError
-from hushgrad._storage.checkpoint import manifest
-from hushgrad._storage.report import CHECKPOINT_FOLDER, REPORT_FILE, Report, beside_model, saved_report
+from hushgrad._storage.report import Report, beside_model, saved_report
 from hushgrad._training.adapters import public_name
 
-_RUN, _LOCK, _PARTIAL = "finetune.json", ".lock", ".partial"
-_FORMAT = 2
+_CARD = "README.md"  # it comes last, and marks the run as finished
+
+
+def folder_at(path: Path) -> Folder:
+    return Folder(path, "finetune.json", 2, _restored)
 
 
 def model_identity(model: str) -> dict[str, Any]:
@@ -26,114 +27,77 @@ def model_identity(model: str) -> dict[str, Any]:
     return {"model": public_name(model), "model_path_digest": digest}
 
 
-def _from_format_1(run: dict[str, Any]) -> dict[str, Any]:
-    """Migrate a run of format 1. Its size is exact, and its columns, spelt as in the file, cannot be compared."""
-    del run["columns"]
-    return run | model_identity(run["model"]) | {"selection": None}
+def _restored(run: dict[str, Any], version: int) -> dict[str, Any]:
+    if version == 1:  # its size is exact, and its columns, spelt as in the file, cannot be compared
+        del run["columns"]
+        run |= model_identity(run["model"]) | {"selection": None}
+    Choice.restored(run)
+    return {"head": None, "bits": None, "pairs": False} | run
 
 
-def stored_run(folder: Path) -> dict[str, Any] | None:
-    """The settings of the run in `folder`. They hold no digest of the data, which would tell who is in it."""
-    file = folder / _RUN
-    if not file.is_file():
-        return None
-    try:
-        stored = json.loads(file.read_bytes())
-        if stored["format"] <= _FORMAT:
-            run = dict(stored["run"]) if stored["format"] == _FORMAT else _from_format_1(stored["run"])
-            Choice.restored(run)
-            return run
-    except (OSError, ValueError, KeyError, TypeError, RecursionError):
-        raise SettingError(f"{file} is damaged. Restore it from a copy, or give another folder.") from None
-    raise SettingError(
-        f"{file} has format {stored['format']}, and this hushgrad reads {_FORMAT}. Upgrade hushgrad."
-    )
-
-
-def check(folder: Path, run: Mapping[str, Any]) -> None:
-    """Refuse a folder that is neither new nor this run's."""
-    if (stored := stored_run(folder)) is None:
-        if folder.is_file() or {path.name for path in folder.glob("*")} - {_LOCK, _PARTIAL}:
-            raise SettingError(f"--output {folder} holds other files. Give a new or an empty folder.")
-    elif differences := [
-        f"{k} {stored.get(k)!r} there and {v!r} here" for k, v in run.items() if stored.get(k, v) != v
-    ]:
-        raise SettingError(
-            f"--output {folder} holds another run: {'; '.join(differences[:3])}. To resume it, give the same "
-            "command as before; for a new run, give another folder."
-        )
-    elif (folder / REPORT_FILE).exists() and not (folder / CHECKPOINT_FOLDER / manifest.FILE).exists():
-        raise SettingError(
-            f"--output {folder} holds a finished run without its checkpoint. Training again would spend epsilon again, "
-            f"and replace the model. To go on from it, give --model {folder}, a larger --epsilon and another --output."
-        )
+def finished_run(model: str) -> dict[str, Any] | None:
+    """The settings of the run that made the model, if `hushgrad finetune` did."""
+    run = folder_at(Path(model)).stored()
+    if run and not Path(model, _CARD).exists():
+        raise SettingError(f"--model {model} holds an unfinished run. Give its finetune command again.")
+    return run
 
 
 @contextmanager
-def claimed(folder: Path, run: Mapping[str, Any]) -> Iterator[None]:
-    """Lock the folder for this run. Two commands that went on from one checkpoint would each spend the rest of ε."""
+def writing(folder: Folder) -> Iterator[None]:
+    """Leave the run unfinished, and say so, if the disk fails within the block."""
+    card = folder.path / _CARD
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(folder / _LOCK).acquire(blocking=False)
-    except filelock.Timeout:
-        raise SettingError(
-            f"--output {folder} is in use by another command. Wait for it, or stop it."
-        ) from None
-    except OSError as error:
-        raise SettingError(
-            f"--output {folder} cannot be written ({error.strerror}). Give another folder."
-        ) from None
-    with lock:
-        check(folder, run)
-        try:
-            _write_whole(folder / _RUN, json.dumps({"format": _FORMAT, "run": run}, indent=2))
-        except OSError as error:
-            raise SettingError(
-                f"--output {folder} cannot be written ({error.strerror}). Make room, or give another folder."
-            ) from None
+        card.unlink(missing_ok=True)  # PEFT would edit it
         yield
-
-
-def write(folder: Path, model: Any, tokenizer: Any, run: Mapping[str, Any], report: Report) -> None:
-    """Save the model, the tokenizer, the report and the card. The card comes last, and marks the run as finished."""
-    try:
-        (folder / "README.md").unlink(missing_ok=True)  # PEFT would edit it
-        with beside_model(folder, report):
-            model.save_pretrained(folder)
-            (folder / "README.md").unlink(missing_ok=True)  # PEFT's own
-        tokenizer.save_pretrained(folder)
-        report = saved_report(folder) or report  # it now has the files' hashes
-        _write_whole(folder / "README.md", _card(run, report, hasattr(model, "peft_config")))
     except Exception as error:
         # safetensors and tokenizers pass on the disk's errors as text.
         if not isinstance(error, OSError) and "(os error " not in str(error):
             raise
         with suppress(OSError):
-            (folder / "README.md").unlink()
+            card.unlink()
         raise SettingError(
-            f"The model could not be saved in {folder} ({error}). Its training is safe in the checkpoint: make "
+            f"The model could not be saved in {folder.path} ({error}). Its training is safe in the checkpoint: make "
             "room, and the same command resumes and saves it, at no further cost in epsilon."
         ) from None
 
 
-def _write_whole(file: Path, text: str) -> None:
-    file.with_name(_PARTIAL).write_text(text, encoding="utf-8")
-    os.replace(file.with_name(_PARTIAL), file)
+def write(
+    folder: Folder, model: Any, tokenizer: Any, run: Mapping[str, Any], report: Report, pipeline: str | None
+) -> None:
+    """Save the model, the tokenizer, the report and the card."""
+    with beside_model(folder.path, report):
+        model.save_pretrained(folder.path)
+        (folder.path / _CARD).unlink(missing_ok=True)  # PEFT's own
+    tokenizer.save_pretrained(folder.path)
+    report = saved_report(folder.path) or report  # it now has the files' hashes
+    folder.write(_CARD, _card(run, report, hasattr(model, "peft_config"), pipeline))
 
 
-def _card(run: Mapping[str, Any], report: Report, is_adapter: bool) -> str:
+def _card(run: Mapping[str, Any], report: Report, is_adapter: bool, pipeline: str | None) -> str:
     """The model card. Users' words stand only in JSON strings, in the header or an indented block, and stay text."""
-    pipeline = "text-classification" if run["task"] == "classification" else "text-generation"
+    is_private = math.isfinite(report.epsilon)
     header = {
         "library_name": "peft" if is_adapter else "transformers",
         "pipeline_tag": pipeline,
-        "tags": ["differential-privacy", "hushgrad"],
-    } | ({} if run["model_path_digest"] else {"base_model": run["model"]})
+        "tags": ["differential-privacy" if is_private else "not-private", "hushgrad"],
+        "base_model": None if run["model_path_digest"] else run["model"],
+    }
+    use = (
+        f'from transformers import pipeline\n\n    model = pipeline("{pipeline}", "THIS_FOLDER")'
+        if pipeline
+        else "from transformers import AutoModelForSeq2SeqLM\n\n"
+        '    model = AutoModelForSeq2SeqLM.from_pretrained("THIS_FOLDER")'
+    )
     blocks = [
-        "\n".join(["---", *(f"{name}: {json.dumps(value)}" for name, value in header.items()), "---"]),
-        "# A model fine-tuned with differential privacy",
+        "\n".join(
+            ["---", *(f"{name}: {json.dumps(value)}" for name, value in header.items() if value), "---"]
+        ),
+        "# A model fine-tuned with differential privacy"
+        if is_private
+        else "# NOT PRIVATE: a model fine-tuned without noise\n\nProtect it as you do the data.",
         f"`hushgrad finetune` made this {'LoRA adapter' if is_adapter else 'model'}. To use it:",
-        f'    from transformers import pipeline\n\n    model = pipeline("{pipeline}", "THIS_FOLDER")',
+        f"    {use}",
         "Its settings were:",
         "\n".join(f"    {name}: {json.dumps(value)}" for name, value in run.items()),
         report.markdown(),

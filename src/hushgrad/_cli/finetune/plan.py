@@ -1,222 +1,200 @@
 """All that is settled before any step, and how it is shown."""
 
-import hashlib
-import json
 import os
 from collections import Counter
 from dataclasses import dataclass, replace
-from pathlib import Path
+from functools import partial
 from typing import Any
 
-from hushgrad._cli.files import Examples, InputError, label_of, read_labels
-from hushgrad._cli.finetune import output
-from hushgrad._cli.finetune.choice import Choice
-from hushgrad._cli.finetune.encoding import Encoded
-from hushgrad._cli.finetune.settings import MAX_ROWS, Options, Settings, settle
+from hushgrad._cli.files import Examples
+from hushgrad._cli.files.targets import as_number
+from hushgrad._cli.finetune import frozen, labels, models, output, pooling
+from hushgrad._cli.finetune.settings import HEAD_STEPS, LORA_RANK, HeadStage, Options, Settings, settle
+from hushgrad._cli.finetune.tasks import Classification, Encoded, Images, Pooled, Task
+from hushgrad._cli.jobs import Choice, Job, Processes, drawn_once, some
 from hushgrad._core.errors import SettingError
-from hushgrad._core.rounding import round_up
-from hushgrad._distributed import Ranks
-from hushgrad._privacy.mechanisms import Keys, label_counts, new_secret
-
-_TASKS = {
-    "classification": "classification",
-    "text": "language modelling of whole texts",
-    "chat": "chat",
-    "completion": "completion of prompts",
-    "preference": "preference, by DPO against the starting model",
-}
-_MOST_SHOWN = 20
 
 
 @dataclass(frozen=True)
-class Job:
+class Plan:
     """The options and the data, with what follows from them."""
 
     options: Options
+    job: Job
+    kind: type[Task]
     train: Examples  # less the rows whose labels were not selected
-    choice: Choice
+    stage: HeadStage
     settings: Settings
-    # These two have no noise, and are for the console alone.
-    true_size: int
-    left_out: Counter[str]
+    left_out: Counter[str]  # it has no noise, and is for the console alone
 
     @classmethod
-    def of(cls, options: Options, train: Examples, ranks: Ranks) -> "Job":
-        with ranks.together():
-            if options.learn_prompts and train.task not in ("chat", "completion"):
-                raise SettingError(
-                    f"--learn-prompts is for chats and completions, not for {train.task}. Leave it out."
-                )
-            if options.labels and train.task != "classification":
-                raise SettingError(f"--labels is for classification, not for {train.task}. Leave it out.")
-            units = [row.get("person", place) for place, row in enumerate(train.rows)]
-            size = len(set(units))
-            if (options.batch_size or 0) > size:
-                raise SettingError(
-                    f"--batch-size is {options.batch_size}, but N is {size}. Give at most {size}."
-                )
-            given = _given_labels(options.labels, options.encoding) if options.labels else []
-            counts = _counts(train, units) if train.task == "classification" and not given else None
-            drawn = json.dumps(_choice(options, size, given, counts).stored()) if ranks.rank == 0 else None
-            choice = Choice.restored(json.loads(str(ranks.first(drawn))))
-        left_out = Counter(row["label"] for row in train.rows if counts and row["label"] not in choice.labels)
-        kept = [place for place, row in enumerate(train.rows) if row.get("label") not in left_out]
-        train = replace(train, rows=[train.rows[at] for at in kept], places=[train.places[at] for at in kept])
-        choice = replace(choice, labels=given) if given else choice  # `identity` notices if they have changed
-        return cls(options, train, choice, settle(options, choice.size), size, left_out)
+    def of(
+        cls, options: Options, train: Examples, kind: type[Task], model: Any, processes: Processes
+    ) -> "Plan":
+        """Plan a run of the `model` as it was loaded. All processes call it."""
+        units = [row.get("person", place) for place, row in enumerate(train.rows)]
+        size, folder = len(set(units)), output.folder_at(options.output)
+        _check(options, train, kind, model, size, processes)
+        given = labels.given_labels(options, kind)
+        counts = labels.votes(train, kind, units) if kind.fewest_labels and not given else None
+        asked = options.asked_stage if issubclass(kind, Pooled) else None
+        if issubclass(kind, Pooled) and not asked:
+            # A frozen encoder's features say little of how two texts relate.
+            asked = "only" if not _is_adaptable(model) else "first" if "text_pair" in train.columns else None
+        trained = model.config if models.has_head(model.config, kind.auto_model) else None
+        draw = partial(labels.draw, options, kind, size, given, counts, trained, asked)
+        stored = drawn_once(draw, folder, options, processes.ranks, options.model)
+        choice, stage = Choice.restored(stored), stored["head"]
+        # Where the options differ from those of a stored run, `identity` shows it.
+        if options.head_only or stage:
+            stage = asked or stage
+        if given and set(given) != set(choice.labels):
+            choice = replace(choice, labels=given)
+        if not choice.selection:
+            choice = replace(choice, size=size)
+        left_out = Counter(filter(None, map(kind.vote, train.rows if counts else ())))
+        left_out = Counter({label: count for label, count in left_out.items() if label not in choice.labels})
+        if issubclass(kind, Classification):
+            kept = [at for at, row in enumerate(train.rows) if row["label"] not in left_out]
+            train = replace(
+                train, rows=[train.rows[at] for at in kept], places=[train.places[at] for at in kept]
+            )
+        owners = [row["person"] for row in train.rows] if options.person_column else None
+        job = Job(options, folder, choice, owners, size)
+        return cls(options, job, kind, train, stage, settle(options, choice.size, stage), left_out)
 
     @property
     def labels(self) -> list[str]:
-        return self.choice.labels
-
-    @property
-    def owners(self) -> list[str] | None:
-        return [row["person"] for row in self.train.rows] if self.options.person_column else None
-
-    @property
-    def max_rows(self) -> int | None:
-        return (self.options.max_rows or MAX_ROWS) if self.options.person_column else None
+        return self.job.choice.labels
 
     @property
     def rank(self) -> int | None:
-        return None if self.options.whole_model else self.options.lora_rank
+        return (
+            None if self.options.whole_model or self.stage == "only" else self.options.lora_rank or LORA_RANK
+        )
 
-    @property
-    def model(self) -> str:
-        """An adapter names its base, which must then be found from any folder."""
-        name = self.options.model
-        return os.path.abspath(name) if os.path.isdir(name) else name
+    def give_head(self, model: Any, tokenizer: Any) -> None:
+        """Give the loaded model the task's outputs, if it has labels."""
+        if not self.labels:
+            return
+        names, is_trained = (
+            self.kind.outputs(self.labels),
+            models.has_head(model.config, self.kind.auto_model),
+        )
+        kept = pooling.rows_by_label(model.config, names) if is_trained else {}
+        pooling.set_outputs(model, names, self.kind.problem_type, kept)
+        if self.kind is not Images:
+            model.config.pad_token_id = tokenizer.pad_token_id
+            if self.stage and not is_trained:
+                pooling.pool(model)
 
-    @property
-    def unit(self) -> str:
-        column = self.options.person_column
-        return f"one person, by the column {column!r}" if column else "one row"
+    def trainable(self, model: Any) -> Any:
+        """The model, after `give_head`, with just those parameters unfrozen that the steps train."""
+        fixed = pooling.pooling_modules(model) if self.stage else []
+        if self.rank:
+            return models.with_lora(model, self.rank, self.kind.peft_type, fixed)
+        models.freeze_for_whole_model(model, fixed)
+        return (model.requires_grad_(False) if self.stage == "only" else model).eval()
 
     def identity(self, max_length: int) -> dict[str, Any]:
         """What a resumed run must share with the stored one. It is published, so none of it is one row's doing."""
-        options, settings = self.options, self.settings
+        options = self.options
         return {
-            **output.model_identity(self.model),
-            "data": self.train.path.name,
+            **output.model_identity(model_name(options)),
+            **self.job.identity(),
             "task": self.train.task,
             "columns": self.train.named_columns,
             "chat_template": self.train.has_chats,
-            **self.choice.stored(),
-            "max_rows": self.max_rows,
+            "pairs": "text_pair" in self.train.columns,
             "labels_given": bool(options.labels),
-            "epsilon": options.epsilon,
-            "delta": settings.delta,
-            "mechanism": options.mechanism,
-            "earlier_runs": len(options.earlier),
-            "other_data": options.other_data,
-            "seeded": options.seed is not None,
+            "head": self.stage,
             "lora_rank": self.rank,
+            "bits": options.bits,
             "max_length": max_length,
             "learn_prompts": options.learn_prompts,
-            "epochs": settings.epochs,
-            "batch_size": settings.batch_size,
-            "learning_rate": settings.learning_rate,
-            "max_norm": settings.max_norm,
+            **vars(self.settings),
         }
 
     def description(self) -> dict[str, str | None]:
         """The keywords for `Report.describe`."""
-        is_unpaid = self.labels and not (self.options.labels or self.choice.selection)
-        caveat = ". The label names come from the data, and ε does not cover them." if is_unpaid else ""
-        return {
-            "dataset": self.train.path.name + caveat,
-            "curator": self.options.curator,
-            "purpose": self.options.purpose,
-            "item": self.unit,
-            "model": output.model_identity(self.model)["model"],
-            "task": _TASKS[self.train.task],
+        return self.job.description(labels_given=bool(self.options.labels or self.options.range)) | {
+            "model": output.model_identity(model_name(self.options))["model"],
+            "task": self.kind.title,
         }
 
-    def shown(self, trainer: Any, encoded: Encoded, max_length: int, machine: str) -> str:
-        """The plan, as the command prints it before training."""
-        options, settings, train, selection = self.options, self.settings, self.train, self.choice.selection
+    def lines(self, encoded: Encoded, max_length: int) -> dict[str, Any]:
+        """The lines of the printed plan that are about the task."""
+        options, train, selection = self.options, self.train, self.job.choice.selection
         columns = ", ".join(
             f"{role} from {name!r}" for role, name in train.columns.items() if role != "person"
         )
-        answers = "; prompts are learnt too" if options.learn_prompts else "; only answers are learnt"
+        if train.task in ("chat", "completion"):
+            columns += "; prompts are learnt too" if options.learn_prompts else "; only answers are learnt"
         source = "given" if options.labels else "from the data"
         if selection and selection.label_noise:
             source = f"those whose noised count passes {selection.threshold:.0f}"
-        unit = (
-            f"at most {self.max_rows} rows a step"
-            if self.owners
-            else "see --person-column if people have several"
-        )
-        unlearnt = f", and {encoded.unlearnt:,} of them have no answer left" if encoded.unlearnt else ""
-        drawn = (
-            "a real run adds noise to this, and to the labels' counts"
-            if options.dry_run
-            else "this is published"
-        )
-        noise, earlier = trainer.mechanism, len(json.loads(trainer.report().json())["earlier"])
-        lines = {
-            "task": f"{_TASKS[train.task]}: {columns}{answers if train.task in ('chat', 'completion') else ''}",
-            "unused columns": _some(list(map(repr, train.unused))),
-            "labels": self.labels and f"{_some(list(map(repr, self.labels)))} ({source})",
-            "left out": self.left_out
-            and f"{self.left_out.total():,} rows whose labels are too rare to publish (shown only here; see --labels): "
-            + _some([f"{label!r} ({count:,})" for label, count in self.left_out.most_common()]),
-            "length": f"{encoded.truncated:,} of {len(train.rows):,} rows were truncated to {max_length} tokens"
-            + unlearnt,
-            "trains": f"LoRA of rank {self.rank} on every linear layer"
-            if self.rank
-            else "all but the embeddings",
-            "unit": f"{self.unit}; {unit}",
-            "N": f"{self.true_size:,}",
-            "planned for N": selection and f"{self.choice.size:,} ({drawn})",
-            "batch size": f"{settings.batch_size:,} expected",
-            "steps": f"{trainer.total_steps:,}, for {settings.epochs:g} epochs",
-            "noise multiplier": round_up(trainer.noise_multiplier),
-            "noise": f"correlated: {noise.groups} groups, decay {noise.decay:g}" if noise else "independent",
-            "epsilon": f"{options.epsilon:g}"
-            + f", together with {earlier} earlier run{'s' * (earlier > 1)}" * bool(earlier),
-            "delta": f"{settings.delta:.3g}",
-            "learning rate": f"{settings.learning_rate:g} at its peak",
-            "clipping norm": f"{settings.max_norm:g}"
-            if settings.max_norm
-            else "adaptive: it follows the median norm",
-            "machine": machine,
+        if len(self.labels) > 2 and None not in map(as_number, self.labels):
+            source += "; numbers are unordered classes here, unlike in --task regression"
+        labels = {"labels": self.labels and f"{some(list(map(repr, self.labels)))} ({source})"}
+        if options.range:
+            outside = sum(not options.range[0] <= row["label"] <= options.range[1] for row in train.rows)
+            labels = {"range": "{:g} to {:g}; ".format(*options.range) + f"{outside:,} rows lie outside it"}
+        rest = f"LoRA of rank {self.rank} on every linear layer" if self.rank else "all but the embeddings"
+        trains = {
+            None: rest,
+            "first": f"a head on frozen features, for {HEAD_STEPS} steps on all rows; then {rest}",
+            "only": "a head on frozen features"
+            + "; --lora-rank 8 would add adapters" * (not options.head_only),
         }
-        return "\n".join(f"{name:<18}{text}" for name, text in lines.items() if text)
+        rare = some([f"{label!r} ({count:,})" for label, count in self.left_out.most_common()])
+        unlearnt = f", and {encoded.unlearnt:,} of them have nothing left to learn" * bool(encoded.unlearnt)
+        return {
+            "task": f"{self.kind.title}: {columns}",
+            "unused columns": some(list(map(repr, train.unused))),
+            **labels,
+            "left out": rare
+            and f"{self.left_out.total():,} rows' labels, too rare to publish (shown only here; see --labels): {rare}",
+            "length": self.kind is not Images
+            and f"{encoded.truncated:,} of {len(train.rows):,} rows were truncated to {max_length} tokens{unlearnt}",
+            "trains": trains[self.stage],
+        }
 
 
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:_MOST_SHOWN]) + ", ..." * (len(names) > _MOST_SHOWN)
+def model_name(options: Options) -> str:
+    """An adapter names its base, which must then be found from any folder."""
+    return os.path.abspath(options.model) if os.path.isdir(options.model) else options.model
 
 
-def _choice(options: Options, size: int, given: list[str], counts: Counter[str] | None) -> Choice:
-    """The choice that the output folder holds, or else a new one."""
-    if stored := output.stored_run(options.output):
-        choice = Choice.restored(stored)
-        return choice if choice.selection else replace(choice, size=size)
-    # With one seed, a later run must not draw what an earlier one did.
-    use = hashlib.sha256(repr((options.model, options.earlier, options.epsilon)).encode()).hexdigest()
-    keys = None if options.dry_run else Keys(new_secret(options.seed, f" for a plan {use}"))
-    return Choice.drawn(options, size, given, counts, keys)
+def _is_adaptable(model: Any) -> bool:
+    return models.adaptable(model, pooling.pooling_modules(model))
 
 
-def _given_labels(given: list[str], encoding: str | None) -> list[str]:
-    try:
-        names = read_labels(Path(given[0]), encoding) if len(given) == 1 else list(map(label_of, given))
-    except InputError as error:
-        raise SettingError(f"--labels {error}") from None
-    if not 2 <= len(names) == len(set(names)):
-        raise SettingError(
-            "--labels needs two or more names, all different, or a file with one on each line."
-        )
-    return names
-
-
-def _counts(train: Examples, units: list[Any]) -> Counter[str]:
-    labels = [row["label"] for row in train.rows]
-    if not 2 <= len(set(labels)) <= max(len(labels) / 2, 2):
-        raise InputError(
-            f"{train.path} has {len(labels):,} rows and {len(set(labels)):,} distinct labels, but a classifier needs "
-            "two or more, each with several rows. Check --label-column, or give --labels or --task text."
-        )
-    return label_counts(labels, units)
+def _check(
+    options: Options, train: Examples, kind: type[Task], model: Any, size: int, processes: Processes
+) -> None:
+    """Refuse options that do not fit the task or the model."""
+    is_quantised, is_pooled = bool(frozen.quantised_layers(model)), issubclass(kind, Pooled)
+    refusals = {
+        f"--learn-prompts is for a causal model's chats and completions, not for {kind.title}. Leave it out.": (
+            options.learn_prompts
+            and (train.task not in ("chat", "completion") or model.config.is_encoder_decoder)
+        ),
+        f"--head-only is for one prediction a row, not for {kind.title}. Leave it out.": (
+            options.head_only and not is_pooled
+        ),
+        f"--batch-size is {options.batch_size}, but N is {size}. Give at most {size}.": (
+            (options.batch_size or 0) > size
+        ),
+        "A quantised model's own weights cannot be trained. Leave out --whole-model, and adapters are.": (
+            is_quantised and options.whole_model
+        ),
+        "A quantised model cannot be split over processes. Give --layout ddp.": (
+            is_quantised and processes.layout == "fsdp"
+        ),
+        f"--model {options.model} has no linear layers to adapt. Give --head-only, or --whole-model.": (
+            is_pooled and options.asked_stage == "first" and not (options.whole_model or _is_adaptable(model))
+        ),
+    }
+    for message, applies in refusals.items():
+        if applies:
+            raise SettingError(message)

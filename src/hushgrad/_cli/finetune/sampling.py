@@ -8,15 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from tqdm.auto import tqdm
 
 from hushgrad._cli.files import Examples, InputError, check_output, write_rows
 from hushgrad._cli.finetune import models, output
 from hushgrad._cli.finetune.chats import Turns, as_turns
-from hushgrad._cli.finetune.processes import has_bf16, local_device
 from hushgrad._cli.finetune.prompts import other_columns, require_public
 from hushgrad._cli.finetune.sampler import Prompt, Sampler
+from hushgrad._cli.jobs import local_device
 from hushgrad._core.errors import SettingError, check_number
 from hushgrad._storage.report import REPORT_FILE
 from hushgrad._torch.randomness import seeded
@@ -56,8 +55,7 @@ def generate(options: Sampling, prompts: Examples | None) -> None:
         require_public(prompts, Path(options.model))
     device = local_device()
     tokenizer = models.load_tokenizer(options.model, causal=True)
-    model = models.load_language_model(options.model, dtype=torch.float32)
-    model = model.to(device, torch.bfloat16 if device.type == "cuda" and has_bf16(device) else None)
+    model = models.for_inference(options.model, models.CAUSAL, device)
     sampler = Sampler(model, tokenizer, options.max_new_tokens, options.temperature, options.top_p)
     is_chat = run["chat_template"] if run else bool(tokenizer.chat_template)
     if prompts:
@@ -87,12 +85,13 @@ def generate(options: Sampling, prompts: Examples | None) -> None:
 
 
 def _finished_run(model: str) -> dict[str, Any] | None:
-    """The settings of the run that made the model, if `hushgrad finetune` did."""
-    run = output.stored_run(Path(model))
-    if run and run["task"] == "classification":
-        raise SettingError(f"--model {model} is a classifier, and writes no text. Give a language model.")
-    if run and not Path(model, "README.md").exists():
-        raise SettingError(f"--model {model} holds an unfinished run. Give its finetune command again.")
+    """The settings of the run that made the language model, if `hushgrad finetune` did."""
+    if (run := output.finished_run(model)) and run["labels"]:
+        raise SettingError(f"--model {model} is a classifier, and writes no text. Use hushgrad predict.")
+    if models.load_config(model).is_encoder_decoder:
+        raise SettingError(
+            f"--model {model} is an encoder-decoder, which needs source texts. Use hushgrad predict."
+        )
     return run
 
 

@@ -59,10 +59,10 @@ class Job:
             "seeded": options.seed is not None,
         }
 
-    def description(self) -> dict[str, str | None]:
+    def description(self, labels_given: bool = False) -> dict[str, str | None]:
         """Keywords for `Report.describe`."""
         options = self.options
-        is_unpaid = options.is_private and self.choice.labels and not self.choice.selection
+        is_unpaid = options.is_private and self.choice.labels and not (labels_given or self.choice.selection)
         caveat = ". The label names come from the data, and ε does not cover them." if is_unpaid else ""
         return {
             "dataset": options.data.name + caveat,

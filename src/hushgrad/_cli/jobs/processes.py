@@ -46,7 +46,7 @@ class Processes:
     def place(self, model: Any) -> None:
         """Put the model on the device, whole or in shards."""
         if self.layout != "fsdp":
-            model.to(self.device)
+            nn.Module.to(model, self.device)  # transformers' own method refuses a quantised model
             return
         mesh = init_device_mesh(self.device.type, (self.ranks.size,))
         for block in blocks_of(model):
@@ -81,7 +81,7 @@ class Processes:
         batches += batches[-1:] * (-len(batches) % self.ranks.size)
         found: dict[int, Tensor] = {}
         shard = batches[self.ranks.rank :: self.ranks.size]
-        for indices in tqdm(shard, unit="batch", leave=False, delay=2, disable=self.ranks.rank > 0):
+        for indices in tqdm(shard, unit="batch", leave=False, delay=2, disable=self.ranks.rank > 0 or None):
             batch = to_device(collate([items[index] for index in indices]), self.device)
             found.update(zip(indices, map(Tensor.clone, function(model, batch).cpu()), strict=True))
         reshard(model)
