@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 import hushgrad
+from hushgrad._training.language_models import TokenLosses
 
 ADAM = {"lr": 1e-4, "weight_decay": 0.01}
 
@@ -53,13 +54,18 @@ def ordinary(workload, model, dataset: TensorDataset, compiled=False):
     return Stepper(step, optimizer)
 
 
-def private(workload, model, dataset: TensorDataset, compiled=False):
+def fused_loss(model, batch):
+    return TokenLosses(fuses_head=True).mean(model, {"input_ids": batch[0]}, batch[1])
+
+
+def private(workload, model, dataset: TensorDataset, compiled=False, with_logits=False):
+    fuses_head = workload.fuses_head and not with_logits
     optimizer = hushgrad.FusedAdam(trainable(model), **ADAM)
     trainer = hushgrad.PrivateTrainer(
         model,
         optimizer,
         dataset,
-        functools.partial(per_example_loss, workload),
+        fused_loss if fuses_head else functools.partial(per_example_loss, workload),
         # At a sampling rate of 1, every Poisson batch is the ordinary step's batch.
         batch_size=len(dataset),
         steps=10**6,
@@ -78,7 +84,7 @@ def private(workload, model, dataset: TensorDataset, compiled=False):
     return Stepper(step, optimizer)
 
 
-def front(workload, model, dataset: TensorDataset):
+def opacus_loop(workload, model, dataset: TensorDataset):
     """An Opacus program's loop, on hushgrad.opacus."""
     from hushgrad.opacus import PrivacyEngine
 
@@ -162,8 +168,9 @@ MODES = {
     "ordinary": ordinary,
     "compiled": functools.partial(ordinary, compiled=True),
     "hushgrad": private,
+    "hushgrad-logits": functools.partial(private, with_logits=True),
     "hushgrad-compiled": functools.partial(private, compiled=True),
-    "front": front,
+    "hushgrad-opacus": opacus_loop,
     "opacus-ghost": functools.partial(opacus, "ghost"),
     "opacus-hooks": functools.partial(opacus, "hooks"),
 }

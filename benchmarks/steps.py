@@ -35,14 +35,22 @@ def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     add = parser.add_argument
     add("workloads", nargs="*", metavar="WORKLOAD", help=f"of {', '.join(WORKLOADS)} (default: all)")
-    add("--modes", nargs="+", choices=MODES, help="default: all; the ordinary step always runs")
+    add(
+        "--modes",
+        nargs="+",
+        choices=MODES,
+        default=["hushgrad"],
+        help="default: hushgrad; the ordinary step always runs",
+    )
     add("--repeats", type=int, help="timed rounds (default: 5, and up to 40 where steps are short)")
     add("--peer-repeats", type=int, default=3, help="how many of the rounds Opacus joins (default: 3)")
     add("--ranks", type=int, default=1, help="processes that share the batch, on gloo")
     add("--layout", choices=["ddp", "fsdp"])
     add("--threads", type=int, help="per process (default: torch's own, or 1 on several ranks)")
     add("--tiny", action="store_true", help="tiny models, to check that everything runs")
-    add("--json", type=Path, metavar="FILE", help="also write every measurement here")
+    add(
+        "--json", type=Path, metavar="FILE", help="also store every measurement here, beside other workloads'"
+    )
     args = parser.parse_args()
     if unknown := set(args.workloads) - set(WORKLOADS):
         parser.error(f"no workload is called {min(unknown)}; choose from {', '.join(WORKLOADS)}")
@@ -53,12 +61,9 @@ def parse_arguments():
         parser.error("counts must be at least 1")
     if (args.ranks > 1) != bool(args.layout):
         parser.error("--layout goes with --ranks of 2 or more")
-    if args.layout and any(map(is_peer, args.modes or [])):
+    if args.layout and any(map(is_peer, args.modes)):
         parser.error("Opacus is measured on one process only")
-    modes = args.modes or [
-        mode for mode in MODES if not (args.layout and (is_peer(mode) or "compiled" in mode))
-    ]
-    args.modes = list(dict.fromkeys(["ordinary", *modes]))
+    args.modes = list(dict.fromkeys(["ordinary", *args.modes]))
     args.workloads = args.workloads or list(WORKLOADS)
     args.threads = args.threads or (1 if args.layout else torch.get_num_threads())
     return args
@@ -76,7 +81,7 @@ def preload(args):
     os.environ["NUMBA_NUM_THREADS"] = str(args.threads)
     for name in args.workloads:
         torch.optim.AdamW(WORKLOADS[name].build(True).model.parameters())
-    if {"hushgrad", "hushgrad-compiled", "front"} & set(args.modes):
+    if any(mode.startswith("hushgrad") for mode in args.modes):
         importlib.import_module("numba")
     if any(map(is_peer, args.modes)):
         importlib.import_module("opacus")
@@ -159,6 +164,7 @@ def main():
     setup = {"hushgrad": hushgrad.__version__, "torch": torch.__version__}
     setup |= {name: getattr(args, name) for name in ("threads", "ranks", "layout", "tiny")}
     print(", ".join(f"{name} {value}" for name, value in setup.items() if value))
+    stored = json.loads(args.json.read_text())["results"] if args.json and args.json.exists() else {}
     results = {}
     with tempfile.TemporaryDirectory() as folder:
         for workload in args.workloads:
@@ -166,7 +172,9 @@ def main():
             results[workload] = measure(workload, args, folder)
             print("\n".join(row(*item) for item in results[workload].items()), flush=True)
             if args.json:
-                args.json.write_text(json.dumps({"format": 1, **setup, "results": results}, indent=1))
+                args.json.write_text(
+                    json.dumps({"format": 1, **setup, "results": stored | results}, indent=1)
+                )
     ours = (result for modes in results.values() for mode, result in modes.items() if not is_peer(mode))
     sys.exit(any("failure" in result for result in ours))
 

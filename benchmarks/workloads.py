@@ -43,6 +43,8 @@ class Workload(NamedTuple):
     # What Opacus needs: position ids with a batch axis, and for its ghost mode a head of its own.
     needs_positions: bool = False
     tied: bool = False
+    # Whether hushgrad takes the loss without logits, as its Hugging Face trainer and its command do.
+    fuses_head: bool = False
 
 
 def mlp(tiny):
@@ -104,6 +106,48 @@ def llama_long(tiny):
     return Task(LlamaForCausalLM(config), ids, ids)
 
 
+def experts(tiny):
+    from transformers import MixtralConfig, MixtralForCausalLM
+
+    layers, width, hidden, vocabulary = (1, 16, 32, 64) if tiny else (2, 512, 1792, 2048)
+    config = MixtralConfig(
+        num_hidden_layers=layers,
+        hidden_size=width,
+        intermediate_size=hidden,
+        vocab_size=vocabulary,
+        num_attention_heads=4,
+        num_key_value_heads=1,
+        use_cache=False,
+    )
+    ids = torch.randint(vocabulary, (4, 6) if tiny else (8, 256))
+    return Task(MixtralForCausalLM(config), ids, ids)
+
+
+def experts_lora(tiny):
+    from peft import LoraConfig, get_peft_model
+
+    model, ids, _ = experts(tiny)
+    stacks = ["experts.gate_up_proj", "experts.down_proj"]
+    return Task(get_peft_model(model, LoraConfig(r=8, target_modules=[], target_parameters=stacks)), ids, ids)
+
+
+def vocabulary(tiny, tokens=1024):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    layers, width, hidden, words = (1, 16, 32, 64) if tiny else (2, 256, 704, 100_000)
+    config = LlamaConfig(
+        num_hidden_layers=layers,
+        hidden_size=width,
+        intermediate_size=hidden,
+        vocab_size=words,
+        num_attention_heads=4,
+        tie_word_embeddings=True,
+        use_cache=False,
+    )
+    ids = torch.randint(words, (2, 24 if tiny else tokens))
+    return Task(LlamaForCausalLM(config), ids, ids)
+
+
 def vit(tiny):
     from transformers import ViTConfig, ViTForImageClassification
 
@@ -141,7 +185,7 @@ class Recommender(nn.Module):
     def forward(self, ids):
         """`ids` is [batch, tables, ids per table]."""
         by_table = zip(self.tables, ids.transpose(0, 1).contiguous(), strict=True)
-        return self.head(torch.cat([table(own).sum(1) for table, own in by_table], 1))
+        return self.head(torch.cat([table(rows).sum(1) for table, rows in by_table], 1))
 
 
 def rec(tiny):
@@ -170,4 +214,16 @@ WORKLOADS = {
         "T5-small, tied, B=8, 64 tokens to 32", t5, seq2seq_logits, losses.token_classification, tied=True
     ),
     "lora": Workload("rank-8 LoRA on 6 layers of GPT-2, B=4, T=128", lora, hf_logits, losses.causal_lm),
+    "experts": Workload(
+        "Mixtral, 2 layers of width 512, 2 of 8 experts, B=8, T=256", experts, hf_logits, losses.causal_lm
+    ),
+    "experts-lora": Workload("rank-8 LoRA on those experts", experts_lora, hf_logits, losses.causal_lm),
+    "vocabulary": Workload(
+        "Llama, 2 layers of width 256, 100,000 words, tied, B=2, T=1024",
+        vocabulary,
+        hf_logits,
+        losses.causal_lm,
+        tied=True,
+        fuses_head=True,
+    ),
 }
