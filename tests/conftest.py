@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 
+os.environ.setdefault("HF_HUB_OFFLINE", "1")  # importing bitsandbytes would ask the Hub for a kernel
 # Without a GPU, Triton's interpreter runs the kernels. It is chosen when Triton is imported.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
