@@ -170,6 +170,7 @@ def main():
         for workload in args.workloads:
             print(f"{workload}: {'tiny' if args.tiny else WORKLOADS[workload].summary}", flush=True)
             results[workload] = measure(workload, args, folder)
+            results[workload]["ordinary"]["summary"] = WORKLOADS[workload].summary
             print("\n".join(row(*item) for item in results[workload].items()), flush=True)
             if args.json:
                 args.json.write_text(

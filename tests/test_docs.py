@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -48,6 +49,11 @@ def test_the_reference_has_every_public_name():
         r"^::: hushgrad\.(\w+)", (ROOT / "docs/reference.md").read_text("utf-8"), re.MULTILINE
     )
     assert set(hushgrad.__all__) - set(listed) == {"__version__"}
+
+
+def test_the_tables_of_figures_are_the_stored_measurements():
+    for page, table in runpy.run_path(str(ROOT / "benchmarks/table.py"))["tables"]().items():
+        assert table in page.read_text("utf-8")
 
 
 def section(page, heading):

@@ -15,12 +15,12 @@ PACKAGES = {
     "cuda": ("triton>=3.6",),
     "finetune": (
         *_HF,
-        "pandas>=2.2",
         "pyarrow>=15",
         "jinja2>=3.1",
         "filelock>=3.12",
         "matplotlib>=3.8",
         "pillow>=10",
+        "scikit-learn>=1.4",
     ),
     "hf": ("transformers>=5.4,<6", *_BESIDES),
     "plot": ("matplotlib>=3.8",),
