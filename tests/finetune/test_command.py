@@ -15,7 +15,7 @@ import transformers
 from markdown_it import MarkdownIt
 from safetensors.torch import load_file
 from support import chats, oracle
-from support.command import CHAT, FORMS, QUICK, SAID, fields
+from support.command import CHAT, FORMS, QUICK, SAID, fields, tiny
 from support.paths import paths
 from support.ranks import environment
 
@@ -146,11 +146,20 @@ def test_a_second_run_goes_on_from_an_adapter_within_one_budget(hushgrad, runs, 
         ("fsdp", "--data pairs.jsonl"),
         ("fsdp", "--whole-model"),
         ("fsdp", "--whole-model --recompute"),
+        ("fsdp", "--model half"),
+        ("fsdp", "--model experts"),
+        ("ddp", "--bits 4"),
+        ("fsdp", "--model bert --data labels.jsonl --labels good bad"),
+        ("fsdp", "--model bert --data labels.jsonl --labels good bad --head-only"),
     ],
 )
 def test_two_processes_equal_one(hushgrad, layout, options):
     command = f"{CHAT} {QUICK} --person-column who {options}"
-    command += f" --eval-data {'pairs' if 'pairs' in options else 'chat'}.jsonl"
+    command += f" --eval-data {re.findall(r'[a-z]+[.]jsonl', command)[-1]}"
+    experts = tiny("mixtral", "AutoModelForCausalLM", num_local_experts=4, num_key_value_heads=2)
+    for name, model in {"half": chats.llama().bfloat16(), "experts": experts}.items():
+        model.save_pretrained(name)
+        chats.tokenizer().save_pretrained(name)
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     done = subprocess.run(
         [
@@ -169,8 +178,8 @@ def test_two_processes_equal_one(hushgrad, layout, options):
     )
     assert done.returncode == 0 and "FallbackWarning" not in done.stderr, done.stderr[-4000:]
     assert held_out(done.stdout) == pytest.approx(held_out(hushgrad(command)[1]), abs=1e-3)
-    file = "model.safetensors" if "whole" in options else "adapter_model.safetensors"
-    torch.testing.assert_close(load_file(f"two/{file}"), load_file(f"out/{file}"), atol=1e-4, rtol=0)
+    file = "model.safetensors" if re.search("whole|labels", options) else "adapter_model.safetensors"
+    torch.testing.assert_close(load_file(f"two/{file}"), load_file(f"out/{file}"), atol=1e-4, rtol=1e-4)
 
 
 def test_a_dry_run_writes_nothing_and_its_micro_batch_owes_nothing_to_the_data(

@@ -12,7 +12,7 @@ import torch
 import transformers
 import trl
 from support import chats
-from support.command import FORMS, SAID, fields
+from support.command import FORMS, MORE_FORMS, SAID, fields, save, save_for_images, tiny, write
 
 import hushgrad as library
 from hushgrad._privacy.mechanisms import Selection
@@ -22,10 +22,6 @@ QUICK = "--batch-size 50 --epochs 0.5 --precision fp32 --micro-batch-size 50"
 LABELS = f"finetune --model bert --data labels.jsonl --epsilon 8 --output out {QUICK}"
 COMPLETION = f"finetune --model llama --data completion.jsonl --epsilon 8 --output out {QUICK}"
 UNUSUAL = "zebra " * 60, "h", "rare-diagnosis"
-
-
-def write(path, rows):
-    Path(path).write_text("\n".join(map(json.dumps, rows)))
 
 
 def report_of(folder):
@@ -60,13 +56,30 @@ def pinned(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("form", "options"), [*((form, "") for form in FORMS), ("labels", "--person-column who --whole-model")]
+    ("form", "options"),
+    [
+        *((form, "") for form in FORMS),
+        ("labels", "--person-column who --whole-model"),
+        ("regression", "--model bert --range 0 4000 --head-only --epochs 1"),
+        *(
+            pytest.param(form, f"--model {options}", marks=pytest.mark.heavy)
+            for form, options in {
+                "multilabel": "bert",
+                "sentence pairs": "bert",
+                "entities": "bert",
+                "summaries": "t5",
+                "chat": "llama --bits 4",
+            }.items()
+        ),
+    ],
 )
 def test_the_command_publishes_the_same_with_or_without_an_unusual_row(
     hushgrad, pinned, tmp_path, form, options
 ):
-    rows = [FORMS[form](*said) | {"who": n} for n, said in enumerate(SAID)]
-    odd = {name.upper(): value for name, value in FORMS[form](*UNUSUAL).items()} | {
+    save(tiny("t5", "AutoModelForSeq2SeqLM"), "t5")
+    row_of = (FORMS | MORE_FORMS)[form]
+    rows = [row_of(*said) | {"who": n} for n, said in enumerate(SAID)]
+    odd = {name.upper(): value for name, value in row_of(*UNUSUAL).items()} | {
         "Who": "x",
         "phone": "555",
     }
@@ -88,6 +101,17 @@ def test_the_command_publishes_the_same_with_or_without_an_unusual_row(
         [],
         ["adapter_config.json"],
     )
+
+
+@pytest.mark.heavy
+def test_a_folder_of_images_publishes_the_same_with_or_without_an_unusual_one(hushgrad, pinned):
+    found = []
+    for rows in (SAID, [*SAID, UNUSUAL]):
+        save_for_images("vit", "pictures", rows)
+        assert hushgrad("finetune --model vit --data pictures --epsilon 8 --output out --seed 0")[0] == 0
+        found.append(published("out"))
+        shutil.rmtree("out")
+    assert found[0] == found[1] and "loss.png" in found[0]
 
 
 def hf_trainer(rows, **options):

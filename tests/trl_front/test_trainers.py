@@ -177,6 +177,18 @@ def test_a_run_logs_nothing_of_its_data_and_resumes(tmp_path):
     assert "# Privacy report" in (tmp_path / "README.md").read_text("utf-8")
 
 
+def test_a_reference_that_follows_the_model_resumes_too(tmp_path):
+    settings = {"max_steps": 2, "save_strategy": "steps", "save_steps": 1, "per_device_train_batch_size": 6}
+    settings |= {"sync_ref_model": True, "ref_model_sync_steps": 1, "learning_rate": 0.1}
+    whole, resumed = (
+        build(hushgrad.trl, tmp_path, "pairs", settings, noise_multiplier=0.0, noise_seed=1) for _ in range(2)
+    )
+    whole.train()
+    resumed.train(str(tmp_path / "checkpoint-1"))
+    for name in ("model", "ref_model"):
+        torch.testing.assert_close(getattr(resumed, name).state_dict(), getattr(whole, name).state_dict())
+
+
 @pytest.mark.parametrize(
     ("form", "settings", "cause"),
     [

@@ -98,6 +98,16 @@ class DPOTrainer(_BaseTrainer, trl.DPOTrainer):  # type: ignore[misc]
     def __init__(self, *given: Any, **options: Any) -> None:
         super().__init__(trl.DPOTrainer, given, options)
 
+    def _build(self) -> Any:
+        private: Any = super()._build()
+        if getattr(self.args, "sync_ref_model", False):  # a resumed run needs the reference as it has moved
+            extra = {"ref_model": self.ref_model}
+            private.save, private.load = (
+                partial(private.save, extra=extra),
+                partial(private.load, extra=extra),
+            )
+        return private
+
     def _training_collator(self) -> Collate:
         return partial(_losses.paired, super()._training_collator())
 

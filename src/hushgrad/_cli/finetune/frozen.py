@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 from transformers.pytorch_utils import Conv1D
 
 from hushgrad._core.errors import SettingError
@@ -92,14 +91,29 @@ def widened(model: Any) -> Any:
     return plain.eval()
 
 
+class _UnpackedProduct(torch.autograd.Function):
+    """x·Wᵀ for a frozen W. The backward pass unpacks W again, so only one layer's is ever held."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x: Tensor, matrix: Callable[[], Tensor]) -> Tensor:
+        return F.linear(x, matrix().to(x.dtype))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.matrix = inputs[1]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient @ ctx.matrix().to(gradient.dtype), None
+
+
 def _product(layer: Any, unpack: Callable[[Any], Tensor], x: Tensor) -> Tensor:
-    """The layer's output. The backward pass unpacks the weights again, so only one layer's are ever held."""
-
-    def linear(x: Tensor) -> Tensor:
-        return F.linear(x, unpack(layer).to(x.dtype), None if layer.bias is None else layer.bias.to(x.dtype))
-
-    output: Tensor = checkpoint(linear, x, use_reentrant=False, preserve_rng_state=False)
-    return output
+    if torch.is_autocast_enabled(x.device.type):
+        x = x.to(torch.get_autocast_dtype(x.device.type))
+    output: Tensor = _UnpackedProduct.apply(x, partial(unpack, layer))  # type: ignore[no-untyped-call]
+    return output if layer.bias is None else output + layer.bias.to(output.dtype)
 
 
 def _matrix(layer: Any) -> Tensor:

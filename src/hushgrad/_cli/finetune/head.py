@@ -40,7 +40,7 @@ class Head(nn.Module):
 
     def __init__(self, layer: nn.Linear, task: Pooled) -> None:
         super().__init__()
-        self.task, self._has_bias, self._is_new = task, layer.bias is not None, not layer.weight.any()
+        self.task, self._has_bias, self._is_new = task, layer.bias is not None, not layer.weight.any(1).all()
         bias = layer.bias if self._has_bias else layer.weight.new_zeros(layer.out_features)
         self.register_buffer("start", torch.column_stack([layer.weight, bias]).detach())
         self.start[:, -1] += torch.where(self.start.any(1), 0, task.head_settings.offset)
@@ -125,7 +125,7 @@ class Head(nn.Module):
             [weight, bias] if self._has_bias else [weight + torch.outer(bias, direction) / self.lengths[0]]
         )
         parameter: Any
-        for parameter, value in zip(output_layer(model)[1].parameters(), values, strict=True):
+        for parameter, value in zip(output_layer(model).parameters(), values, strict=True):
             if is_dtensor(parameter):
                 value = distribute_tensor(value, parameter.device_mesh, parameter.placements)
             parameter.copy_(value)
@@ -134,7 +134,7 @@ class Head(nn.Module):
 def features(task: Pooled, model: nn.Module, batch: Item) -> Tensor:
     """What the output layer makes each row's outputs from, [batch, width]."""
     given: list[Tensor] = []
-    with output_layer(model)[1].register_forward_pre_hook(lambda _, inputs: given.append(inputs[0])):
+    with output_layer(model).register_forward_pre_hook(lambda _, inputs: given.append(inputs[0])):
         task.logits(model, batch)
     found = given[0].float().nan_to_num(0, 0, 0)
     if found.dim() == 3:  # a decoder, which keeps the outputs of the last token that is not padding

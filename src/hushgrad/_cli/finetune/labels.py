@@ -44,14 +44,15 @@ def given_labels(options: Options, kind: type[Task]) -> list[str]:
     return kind.labels_from(names)
 
 
+def held(train: Examples, kind: type[Task]) -> Counter[str]:
+    """How many rows hold each label."""
+    return Counter(label for row in train.rows for label in set(kind.labels_in(row)))
+
+
 def votes(train: Examples, kind: type[Task], units: Sequence[Hashable]) -> Counter[str]:
-    """How many units count for each label."""
+    """How many units count for each label. Each counts for one at most."""
     cast = [(label, unit) for row, unit in zip(train.rows, units, strict=True) if (label := kind.vote(row))]
-    if (
-        not kind.fewest_labels
-        <= (distinct := len({label for label, _ in cast}))
-        <= max(len(train.rows) / 2, 2)
-    ):
+    if not kind.fewest_labels <= (distinct := len(held(train, kind))) <= max(len(train.rows) / 2, 2):
         raise InputError(
             f"{train.path} has {len(train.rows):,} rows and {distinct:,} distinct labels, but a classifier needs two "
             "or more, each with several rows. Check --label-column, or give --labels, --task regression or --task text."

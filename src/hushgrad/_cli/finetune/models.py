@@ -154,27 +154,36 @@ def _looks_ahead(model: Any) -> bool:
     return bool((first - second).norm() > max(1e-3, 4 * torch.finfo(model.dtype).eps) * first.norm())
 
 
-def adaptable(model: Any, fixed: Collection[str]) -> bool:
-    """Whether LoRA has a layer to work on, apart from those named in `fixed`."""
-    return any(
-        isinstance(layer, nn.Linear | Conv1D) and name not in fixed for name, layer in model.named_modules()
-    )
+def lora_targets(model: Any, fixed: Collection[str]) -> list[str]:
+    """The names of the linear layers, apart from the head's and those in `fixed`."""
+    return [
+        name
+        for name, layer in model.named_modules()
+        if isinstance(layer, nn.Linear | Conv1D)
+        and layer is not model.get_output_embeddings()
+        and name not in fixed
+        and not _is_in_head(name)
+    ]
+
+
+def _is_in_head(name: str) -> bool:
+    """Whether PEFT takes the module for a part of a classifier's head, and so trains it whole."""
+    return name.partition(".")[0] in ("classifier", "score")
 
 
 def with_lora(model: Any, rank: int, peft_type: str | None, fixed: Collection[str]) -> Any:
-    """The model with adapters on its linear layers. A new head trains too, unless modules are named as `fixed`."""
-    # PEFT trains a head by one of these two names anyway.
-    new = [
-        name
-        for name in getattr(model, "new_modules", ())
-        if name.partition(".")[0] not in ("classifier", "score")
-    ]
+    """The model with adapters on its linear layers and its experts, but not their routers.
+
+    A new head trains too, unless it is among the modules that are named as `fixed`.
+    """
+    new = [name for name in getattr(model, "new_modules", ()) if not _is_in_head(name)]
+    experts = [name for name, weight in model.named_parameters() if weight.dim() == 3 and ".experts." in name]
     config = peft.LoraConfig(
         task_type=None if fixed else peft_type,
         r=rank,
         lora_alpha=2 * rank,
-        target_modules="all-linear",
-        exclude_modules=list(fixed) or None,
+        target_modules=lora_targets(model, fixed),
+        target_parameters=experts or None,
         modules_to_save=None if fixed else new or None,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
     )

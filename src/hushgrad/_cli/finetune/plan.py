@@ -37,6 +37,8 @@ class Plan:
         _check(options, train, kind, model, size, processes)
         given = labels.given_labels(options, kind)
         counts = labels.votes(train, kind, units) if kind.fewest_labels and not given else None
+        held = labels.held(train, kind) if counts else Counter[str]()
+        counts = counts and (counts if options.is_private else held)
         asked = options.asked_stage if issubclass(kind, Pooled) else None
         if issubclass(kind, Pooled) and not asked:
             # A frozen encoder's features say little of how two texts relate.
@@ -52,8 +54,7 @@ class Plan:
             choice = replace(choice, labels=given)
         if not choice.selection:
             choice = replace(choice, size=size)
-        left_out = Counter(filter(None, map(kind.vote, train.rows if counts else ())))
-        left_out = Counter({label: count for label, count in left_out.items() if label not in choice.labels})
+        left_out = Counter({label: count for label, count in held.items() if label not in choice.labels})
         if issubclass(kind, Classification):
             kept = [at for at, row in enumerate(train.rows) if row["label"] not in left_out]
             train = replace(
@@ -143,8 +144,7 @@ class Plan:
         trains = {
             None: rest,
             "first": f"a head on frozen features, for {HEAD_STEPS} steps on all rows; then {rest}",
-            "only": "a head on frozen features"
-            + "; --lora-rank 8 would add adapters" * (not options.head_only),
+            "only": "a head on frozen features, and nothing else",
         }
         rare = some([f"{label!r} ({count:,})" for label, count in self.left_out.most_common()])
         unlearnt = f", and {encoded.unlearnt:,} of them have nothing left to learn" * bool(encoded.unlearnt)
@@ -166,7 +166,7 @@ def model_name(options: Options) -> str:
 
 
 def _is_adaptable(model: Any) -> bool:
-    return models.adaptable(model, pooling.pooling_modules(model))
+    return bool(models.lora_targets(model, pooling.pooling_modules(model)))
 
 
 def _check(

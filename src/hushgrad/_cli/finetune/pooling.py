@@ -26,22 +26,23 @@ class OutputLayer(nn.Linear):
             return F.linear(features.to(self.weight.dtype), self.weight, self.bias)
 
 
-def output_layer(model: nn.Module) -> tuple[str, nn.Linear]:
-    """A classifier's last linear layer, and its name."""
-    return [(name, layer) for name, layer in model.named_modules() if isinstance(layer, nn.Linear)][-1]
+def output_layer(model: nn.Module) -> OutputLayer:
+    """The layer that `set_outputs` has given the model."""
+    return next(layer for layer in model.modules() if isinstance(layer, OutputLayer))
 
 
 def rows_by_label(config: Any, labels: Sequence[str]) -> dict[str, int]:
-    """The row of a trained head that each of `labels` has, if any. A row named LABEL_1 is that of the label 1."""
-    rows = {folded(name.removeprefix("LABEL_")): row for row, name in config.id2label.items()}
-    found = {label: rows.get(folded(label.removeprefix("LABEL_"))) for label in labels}
-    return {label: row for label, row in found.items() if row is not None}
+    """The row of a trained head that each of `labels` has, if any. Rows without names fit just the labels 0, 1, ..."""
+    rows = {folded(name): row for row, name in config.id2label.items()}
+    if {f"label_{label}" for label in labels} == rows.keys():
+        return {label: int(label) for label in labels}
+    return {label: rows[folded(label)] for label in labels if folded(label) in rows}
 
 
 @torch.no_grad()
 def set_outputs(model: Any, names: Sequence[str], problem_type: str | None, kept: dict[str, int]) -> None:
     """Replace the output layer by one with a row for each of `names`: the `kept` row of that name, or zeros."""
-    name, old = output_layer(model)
+    old = model.get_submodule(name := _top_layers(model)[-1])
     new = OutputLayer(old.in_features, len(names), old.bias is not None, old.weight.device)
     for parameter, before in zip(new.parameters(), old.parameters(), strict=True):
         parameter.zero_()
@@ -59,8 +60,8 @@ def pool(model: Any) -> None:
 
     The dense layers before the output layer, which are random or were trained for another job, pass them through.
     """
-    config, device = model.config, output_layer(model)[1].weight.device
-    for name in _above_blocks(model):
+    config, device = model.config, output_layer(model).weight.device
+    for name in _top_layers(model)[:-1]:
         old = model.get_submodule(name)
         if old.in_features == old.out_features:
             model.set_submodule(
@@ -91,22 +92,23 @@ def pooling_modules(model: Any) -> list[str]:
     """The names of the modules that turn the tokens' states into outputs. Only the fitted head changes them."""
     last = blocks_of(model)[-1] if getattr(model.config, "last_layer_pools", False) else None
     in_last = [name for name, _ in last.named_modules(prefix=_name_of(last, model))] if last else []
-    return [*in_last, *_above_blocks(model), output_layer(model)[0]]
+    return [*in_last, *_top_layers(model)]
 
 
 def _name_of(module: nn.Module, model: nn.Module) -> str:
     return next(str(name) for name, other in model.named_modules() if other is module)
 
 
-def _above_blocks(model: nn.Module) -> list[str]:
-    """The names of the linear layers between the last block and the output layer."""
+def _top_layers(model: Any) -> list[str]:
+    """The names of the linear layers that follow the last block: the base model's, and then the head's."""
     in_blocks, names = set(nn.ModuleList(blocks_of(model)).modules()), list[str]()
-    for name, module in model.named_modules():
+    in_base = set(model.base_model.modules())
+    for name, module in sorted(model.named_modules(), key=lambda named: named[1] not in in_base):
         if module in in_blocks:
             names.clear()
         elif isinstance(module, nn.Linear):
             names.append(name)
-    return names[:-1]
+    return names
 
 
 def _pools_at_first_token(name: str) -> bool:

@@ -67,7 +67,7 @@ class Setup:
             self.processes = processes = replace(processes, layout="ddp")
         with processes.ranks.together(), trial.blaming(options.model):
             plan.give_head(model, tokenizer)
-            self.output_layer = pooling.output_layer(model)[1] if plan.stage else None
+            self.output_layer = pooling.output_layer(model) if plan.stage else None
             self.model = model = plan.trainable(model)
             frozen.set_precision(model, bf16)
             self.task = (

@@ -199,6 +199,7 @@ class Report:
             "given_labels": plan.selection
             and not plan.selection.label_noise
             and task.startswith("classification"),
+            "given_range": plan.selection and task == "regression",
             "other_data": plan.on_other_data,
             "earlier": plan.earlier,
             "distributed": ledger.distributed,

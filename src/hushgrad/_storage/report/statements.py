@@ -31,6 +31,10 @@ ASSUMPTIONS: Statements = {
         "given_labels",
         "The names of the labels were known beforehand, and not read off this data.",
     ),
+    "given_range": (
+        "given_range",
+        "The range of the values was known beforehand, and not read off this data.",
+    ),
     "other_data": (
         "other_data",
         "The starting model comes from private training on other data, which the curator states has no one in "

@@ -93,10 +93,15 @@ def _rows(report: Mapping[str, Any], unit: str) -> dict[str, str]:
         )
     selection = report["selection"] and Selection(**report["selection"])
     counted = f", counted with noise, which spent ε = {selection.size_epsilon:.3g}" if selection else ""
-    labels = {}
+    before_steps = {}
     if selection and selection.label_noise:
-        labels["Label names"] = (
+        before_steps["Label names"] = (
             f"selected within ε and δ: those whose noised count passed {selection.threshold:.0f}"
+        )
+    if selection and selection.head_noise:
+        before_steps["Before the steps"] = (
+            f"sums over the whole dataset, such as the features' mean, which count within ε as one Gaussian release "
+            f"with σ = {selection.head_noise:.4g}"
         )
     if abandoned := sum(end - start for start, end, *_ in report["abandoned"].values()):
         planned += f", and {abandoned:,} more that a return to an older checkpoint undid"
@@ -110,7 +115,7 @@ def _rows(report: Mapping[str, Any], unit: str) -> dict[str, str]:
         else f"one person, with all their rows; a step reads at most {rows:,} of them",
         "Neighbouring relation": _RELATIONS[report["neighbouring_relation"]][2].format(unit),
         "Dataset size": f"{report['dataset_size']:,} {'items' if rows is None else 'people'}{counted}",
-        **labels,
+        **before_steps,
         "Sampler": sampler,
         "Expected batch size": f"{report['expected_batch_size']:,}",
         "Noise multiplier σ": f"{_span(phase['noise_multiplier'] for phase in phases)}, Gaussian",

@@ -1,7 +1,9 @@
 """A tag for each word, as in named-entity recognition. Tags are B-type, I-type and O, or any others."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -47,13 +49,17 @@ class Entities(Task):
         return item, length
 
     def _tokens(self, row: Row) -> tuple[list[int], list[int | None], int]:
-        """The ids, the word that each belongs to, and their number before truncation."""
-        found = self.tokenizer(row["tokens"], is_split_into_words=True)
-        if (length := len(found["input_ids"])) > self.max_length:
-            found = self.tokenizer(
-                row["tokens"], is_split_into_words=True, truncation=True, max_length=self.max_length
-            )
-        return found["input_ids"] or [self.tokenizer.pad_token_id], found.word_ids() or [None], length
+        """The ids of the words with spaces between them, the word of each id, and their number before truncation."""
+        text, starts = (
+            " ".join(row["tokens"]),
+            [*accumulate((len(word) + 1 for word in row["tokens"]), initial=0)],
+        )
+        found, length = self.tokenized(text, return_offsets_mapping=True)
+        words = [
+            bisect_right(starts, end - 1) - 1 if text[start:end].strip() else None
+            for start, end in found["offset_mapping"]
+        ]
+        return found["input_ids"] or [self.tokenizer.pad_token_id], words or [None], length
 
     def _number(self, tag: str, goes_on: bool) -> int:
         tag = _with_prefix(tag, "I-") if goes_on else tag

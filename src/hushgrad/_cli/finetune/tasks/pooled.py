@@ -39,10 +39,7 @@ class Pooled(Task):
 
     def item(self, row: Row) -> tuple[Item, int]:
         texts = [row[role] for role in ("text", "text_pair") if role in row]
-        found = self.tokenizer(*texts)
-        if (length := len(found["input_ids"])) > self.max_length:
-            # The tokenizer's truncation keeps the closing token, and shortens the longer of two texts.
-            found = self.tokenizer(*texts, truncation=True, max_length=self.max_length)
+        found, length = self.tokenized(*texts)
         ids = torch.tensor(found["input_ids"] or [self.tokenizer.pad_token_id])
         item = {
             "input_ids": ids,

@@ -32,15 +32,10 @@ class Seq2Seq(Task):
         source, target = (row.get(role, "") for role in self.roles)
         if not (isinstance(source, str) and isinstance(target, str)):
             raise InputError("has a list of turns, and an encoder-decoder takes plain text. Give strings.")
-        sides = {"text": self.prefix + source.strip()}, {"text_target": target.strip()}
-        length = max(len(self.tokenizer(**side)["input_ids"]) for side in sides)
-        ids, labels = (
-            torch.tensor(
-                self.tokenizer(**side, truncation=True, max_length=self.max_length)["input_ids"]
-            ).long()
-            for side in sides
-        )
-        return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": labels}, length
+        sides = self.tokenized(self.prefix + source.strip()), self.tokenized(text_target=target.strip())
+        ids, labels = (torch.tensor(found["input_ids"]).long() for found, _ in sides)
+        item = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": labels}
+        return item, max(length for _, length in sides)
 
     def made_up(self, length: int) -> Item:
         return super().made_up(length) | {"attention_mask": torch.ones(length, dtype=torch.long)}

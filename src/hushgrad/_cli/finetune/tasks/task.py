@@ -76,6 +76,13 @@ class Task:
         """The row's item, and its length before truncation. To be predicted, a row needs no answer."""
         raise NotImplementedError
 
+    def tokenized(self, *texts: str, **options: Any) -> tuple[Any, int]:
+        """The tokenizer's result, and its length before truncation, which keeps a closing token."""
+        found = self.tokenizer(*texts, **options)
+        if (length := len(found["input_ids"])) > self.max_length:
+            found = self.tokenizer(*texts, **options, truncation=True, max_length=self.max_length)
+        return found, length
+
     def teaches(self, item: Item) -> bool:
         """Whether truncation has left the item anything to learn."""
         return True
