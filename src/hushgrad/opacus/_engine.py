@@ -198,8 +198,9 @@ class PrivacyEngine:
             )
         if inherited := self.accountant._with_runs().earlier:
             warnings.warn(
-                "The module's weights come from private training, and target_epsilon comes on top of its ε. If that "
-                "was on other data, say so with PrivacyEngine(other_data=True).",
+                "The module's weights come from private training. Unless that run's optimizer state is loaded next, as "
+                "when Lightning resumes, target_epsilon comes on top of its ε. If it was on other data, say so with "
+                "PrivacyEngine(other_data=True).",
                 stacklevel=2,
             )
         result[1]._step.limit = taken + steps
