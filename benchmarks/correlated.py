@@ -104,7 +104,7 @@ def tuned(run, best):
     """Move to the best of the eight neighbours, at half and twice each setting, until none is better."""
     while True:
         around = itertools.product((best[0], best[0] // 2, best[0] * 2), (best[1], best[1] / 2, best[1] * 2))
-        if (found := max(around, key=lambda own: run(*own, TUNING_SEED)["validation"])) == best:
+        if (found := max(around, key=lambda candidate: run(*candidate, TUNING_SEED)["validation"])) == best:
             return best
         best = found
 

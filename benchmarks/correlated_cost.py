@@ -22,7 +22,9 @@ from hushgrad._kernels import Noise
 def step(optimizer, params, decay):
     key = os.urandom(32)
     noises = (Noise(key, 1, stream, 0, STD, DIVISOR, decay=decay) for stream in range(len(params)))
-    with optimizer._releasing({own: (own.grad, noise) for own, noise in zip(params, noises, strict=True)}):
+    with optimizer._releasing(
+        {parameter: (parameter.grad, noise) for parameter, noise in zip(params, noises, strict=True)}
+    ):
         optimizer.step()
 
 

@@ -34,7 +34,7 @@ def medians(steppers, rounds):
             start = time.perf_counter()
             step()
             seconds[name].append(time.perf_counter() - start)
-    return {name: statistics.median(own[3:]) for name, own in seconds.items()}
+    return {name: statistics.median(times[3:]) for name, times in seconds.items()}
 
 
 def examples(rows, count):

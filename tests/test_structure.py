@@ -146,7 +146,7 @@ RESULTS = [
 
 def public_interface():
     lines = []
-    found = [own.name for own in pkgutil.walk_packages([str(SOURCE)], "hushgrad.") if "._" not in own.name]
+    found = [info.name for info in pkgutil.walk_packages([str(SOURCE)], "hushgrad.") if "._" not in info.name]
     for module in map(importlib.import_module, ["hushgrad", *found]):
         for name in getattr(module, "__all__", ()):
             thing, path = getattr(module, name), f"{module.__name__}.{name}"
@@ -154,16 +154,20 @@ def public_interface():
             plain = not callable(thing) or (is_class and issubclass(thing, Exception))
             lines.append(path if plain else path + outline(thing))
             # The layers for Opacus's names are torch's own in all but their state.
-            layers = [own for own in getattr(thing, "__bases__", ()) if module.__name__.endswith(".layers")]
-            for member in {key for own in (thing, *layers) for key in vars(own)} if is_class else ():
+            layers = [base for base in getattr(thing, "__bases__", ()) if module.__name__.endswith(".layers")]
+            for member in {key for base in (thing, *layers) for key in vars(base)} if is_class else ():
                 if not member.startswith("_"):
-                    own = getattr(thing, member)
-                    lines.append(f"{path}.{member}{outline(own) if inspect.isroutine(own) else ''}")
+                    attribute = getattr(thing, member)
+                    lines.append(
+                        f"{path}.{member}{outline(attribute) if inspect.isroutine(attribute) else ''}"
+                    )
     for result in map(pkgutil.resolve_name, RESULTS):
         names = [field.name for field in dataclasses.fields(result)] + list(vars(result))
         for member in {name for name in names if not name.startswith("_")}:
-            own = getattr(result, member, None)
-            lines.append(f"{result.__name__}.{member}{outline(own) if inspect.isroutine(own) else ''}")
+            attribute = getattr(result, member, None)
+            lines.append(
+                f"{result.__name__}.{member}{outline(attribute) if inspect.isroutine(attribute) else ''}"
+            )
     return sorted(lines)
 
 

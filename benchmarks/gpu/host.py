@@ -73,11 +73,11 @@ def count(step, small=combining._SMALL_ON_GPU):
 def medians(steps, rounds):
     times = [[] for _ in steps]
     for _ in range(3 + rounds):
-        for step, own in zip(steps, times, strict=True):
+        for step, durations in zip(steps, times, strict=True):
             start = time.perf_counter()
             step()
-            own.append(time.perf_counter() - start)
-    return [statistics.median(own[3:]) for own in times], [own[0] for own in times]
+            durations.append(time.perf_counter() - start)
+    return [statistics.median(durations[3:]) for durations in times], [durations[0] for durations in times]
 
 
 def narrow(workload, fp32):
@@ -111,8 +111,8 @@ def compiled_table(args):
         steps = [
             MODES[mode](narrow(workload, args.fp32)) for mode in ("ordinary", "compiled", "hushgrad-compiled")
         ]
-        (unit, *own), (_, *firsts) = medians(steps, args.rounds)
-        cells = *(f"{time / unit:.2f}×" for time in own), ", ".join(f"{time:.0f} s" for time in firsts)
+        (unit, *others), (_, *firsts) = medians(steps, args.rounds)
+        cells = *(f"{time / unit:.2f}×" for time in others), ", ".join(f"{time:.0f} s" for time in firsts)
         print(f"| {workload} | {1e3 * unit:.0f} ms | {' | '.join(cells)} |", flush=True)
 
 

@@ -52,7 +52,9 @@ def start(workload, mode):
     peak = torch.cuda.max_memory_allocated() - others
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as trace:
         seconds(step)
-    kernels = [(own.self_device_time_total / 1e6, own.count, own.key[:150]) for own in trace.key_averages()]
+    kernels = [
+        (event.self_device_time_total / 1e6, event.count, event.key[:150]) for event in trace.key_averages()
+    ]
     kernels = sorted((kernel for kernel in kernels if kernel[0]), reverse=True)
     device, launches = (sum(kernel[column] for kernel in kernels) for column in (0, 1))
     return step, {
@@ -67,7 +69,7 @@ def start(workload, mode):
 def compare(workload, mode, ordinary_step, ordinary, rounds):
     step, result = start(workload, mode)
     count = max(1, min(20, int(RUN / seconds(step)))) if CUDA else 1
-    times = [[seconds(own, count) for own in (ordinary_step, step)] for _ in range(rounds)]
+    times = [[seconds(side, count) for side in (ordinary_step, step)] for _ in range(rounds)]
     unit, result["step"] = map(statistics.median, zip(*times, strict=True))
     units = ordinary | {"step": unit}
     columns = [column for column in ("step", "device", "launches", "peak") if column in result]
@@ -122,9 +124,9 @@ def main():
             args.json.write_text(json.dumps({"format": 1, **setup, "results": results}, indent=1))
     sys.exit(
         any(
-            "failure" in own
+            "failure" in figures
             for modes in results.values()
-            for mode, own in modes.items()
+            for mode, figures in modes.items()
             if "hushgrad" in mode
         )
     )

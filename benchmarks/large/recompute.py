@@ -80,8 +80,10 @@ def peak_bytes(step):
         activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True
     ) as profile:
         step()
-    events = [own for own in profile.profiler.kineto_results.events() if own.name() == "[memory]"]
-    return max(itertools.accumulate(own.nbytes() for own in sorted(events, key=lambda own: own.start_ns())))
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return max(
+        itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
+    )
 
 
 def seconds(step):
@@ -141,9 +143,9 @@ def main():
                 )
         rounds = [{mode: worst(mode, seconds) for mode in pipes} for _ in range(args.rounds)]
         for mode in pipes if rounds else ():
-            ratios = sorted(own[mode] / own["ordinary"] for own in rounds)
+            ratios = sorted(seconds_of[mode] / seconds_of["ordinary"] for seconds_of in rounds)
             time_taken, spread = (
-                statistics.median(own[mode] for own in rounds),
+                statistics.median(seconds_of[mode] for seconds_of in rounds),
                 f"{ratios[0]:.2f}-{ratios[-1]:.2f}",
             )
             print(f"{mode:<10} {time_taken:6.2f} s    {statistics.median(ratios):.2f}x  ({spread})")

@@ -329,7 +329,9 @@ def test_votes_have_the_users_time_out(on_ranks):
 
 
 def test_an_offloaded_shard_gets_its_gradient_on_the_cpu(on_ranks):
-    assert all(own.is_cpu and own.tolist() == [[1] * 3] * 2 for own in on_ranks("offloaded_gradient"))
+    assert all(
+        gradient.is_cpu and gradient.tolist() == [[1] * 3] * 2 for gradient in on_ranks("offloaded_gradient")
+    )
 
 
 @pytest.mark.parametrize("case", COLLECTIVES, ids=str)

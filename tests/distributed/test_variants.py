@@ -163,7 +163,7 @@ def with_an_empty_parameter():
     model = TinyModel()
     model.empty = nn.Parameter(torch.zeros(0, 4).double())
     tiny_trainer(model := spread(model, "fsdp")).fit(progress=False)
-    return {name: own for name, own in weights_of(model).items() if name != "empty"}
+    return {name: weight for name, weight in weights_of(model).items() if name != "empty"}
 
 
 def with_a_delayed_reduction():

@@ -32,12 +32,12 @@ CASES = [
 @pytest.mark.parametrize(("kind", "labels", "options"), CASES)
 def test_an_opacus_loop_trains_on_its_batches_with_no_warning(kind, labels, options, side):
     torch.manual_seed(0)
-    options = {name: own() if callable(own) else own for name, own in options.items()}
+    options = {name: value() if callable(value) else value for name, value in options.items()}
     collator = getattr(transformers, f"DataCollator{kind}")(tiny.tokenizer(padding_side=side), **options)
     is_masked = getattr(collator, "mlm", False)
     for seed, count in enumerate([2, 7, 3]):
         items = tiny.rows(LABELS[labels], count, seed)
-        items = [{key: own for key, own in item.items() if key != "note"} for item in items]
+        items = [{key: value for key, value in item.items() if key != "note"} for item in items]
         model = Custom(lambda layers, ids, mask: layers["a"](ids)[..., 0] * mask, a=torch.nn.Embedding(99, 1))
         model, optimizer, loader = private(model, loader=DataLoader(items, count, collate_fn=collator))
         batch = next(iter(loader))

@@ -29,7 +29,9 @@ def test_a_person_is_clipped_once(tmp_path, way):
     people = hushgrad.PerPerson(rows, PEOPLE, max_rows=3)
     gradients = oracle.example_gradients(
         model.double(),
-        lambda model, own: sum(model(**collate([row])).loss for row in own) / len(own),
+        lambda model, rows_of_one: (
+            sum(model(**collate([row])).loss for row in rows_of_one) / len(rows_of_one)
+        ),
         people,
         lambda one: one[0],
     )
@@ -52,7 +54,7 @@ def test_a_person_is_clipped_once(tmp_path, way):
         tmp_path, model, settings, train_dataset=data, data_collator=collate, noise_multiplier=0.0, **options
     )
     trainer.train()
-    moved = {name: before[name] - own.detach() for name, own in model.named_parameters()}
+    moved = {name: before[name] - parameter.detach() for name, parameter in model.named_parameters()}
     oracle.assert_close(moved, oracle.clipped_sum(gradients, bound), 2e-6)
     assert paths(trainer).looped == 0
     trainer.save_model()

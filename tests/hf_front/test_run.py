@@ -213,7 +213,7 @@ def test_sigterm_saves_and_stops(tmp_path):
                     time.sleep(0.05)
 
     trainer = resumable(tmp_path, settings={"enable_jit_checkpoint": True}, callbacks=[Preempt()])
-    [jit] = [own for own in trainer.callback_handler.callbacks if hasattr(own, "jit_manager")]
+    [jit] = [callback for callback in trainer.callback_handler.callbacks if hasattr(callback, "jit_manager")]
     jit.jit_manager.kill_wait = 0
     handler = signal.getsignal(signal.SIGTERM)
     try:
@@ -252,7 +252,8 @@ def test_torch_compile_gives_the_eager_runs_weights(tmp_path, monkeypatch, witho
         "optim": "sgd",
     }
     runs = [
-        tiny.trainer(tmp_path, None, settings | own, noise_seed=0) for own in ({}, {"torch_compile": True})
+        tiny.trainer(tmp_path, None, settings | extra, noise_seed=0)
+        for extra in ({}, {"torch_compile": True})
     ]
     for trainer in runs:
         trainer.train()

@@ -23,8 +23,8 @@ from hushgrad._core.extras import require_version
     ],
 )
 def test_the_import_names_the_version_that_is_needed(front, package, version, wanted, monkeypatch):
-    for name, own in ({"transformers": "5.27.1", "accelerate": "1.16.0"} | {package: version}).items():
-        monkeypatch.setitem(sys.modules, name, SimpleNamespace(__version__=own))
+    for name, installed in ({"transformers": "5.27.1", "accelerate": "1.16.0"} | {package: version}).items():
+        monkeypatch.setitem(sys.modules, name, SimpleNamespace(__version__=installed))
     monkeypatch.delitem(sys.modules, f"hushgrad.{front}", raising=False)
     with pytest.raises(
         HushgradError, match=re.escape(f"needs {wanted}, but {version} is installed")

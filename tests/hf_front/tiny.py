@@ -52,7 +52,9 @@ def rows(label=lambda rng, ids: rng.randrange(2), count=8, seed=0):
     rng = random.Random(seed)
     texts = [rng.choices(range(3, len(WORDS)), k=3 + index % 4) for index in range(count)]
     labels = [{"labels": label(rng, ids)} if label else {} for ids in texts]
-    return [{"input_ids": ids, "note": "text", **own} for ids, own in zip(texts, labels, strict=True)]
+    return [
+        {"input_ids": ids, "note": "text", **labelled} for ids, labelled in zip(texts, labels, strict=True)
+    ]
 
 
 def arguments(folder, kind=transformers.TrainingArguments, **settings):

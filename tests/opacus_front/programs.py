@@ -106,7 +106,9 @@ def train(
         if library == THEIRS and "Adaptive" in type(engine).__name__:
             criterion.reduction = "none"  # it would get a scalar, and clip no example by itself
         criterion = ghost[0] if ghost else criterion
-        schedulers = [part(library, f"schedulers.{kind}")(optimizer, **own) for kind, own in schedules]
+        schedulers = [
+            part(library, f"schedulers.{kind}")(optimizer, **schedule) for kind, schedule in schedules
+        ]
         manager = part(library, "utils.batch_memory_manager.BatchMemoryManager")
         for _ in range(epochs):
             limit = {"data_loader": loader, "max_physical_batch_size": physical, "optimizer": optimizer}

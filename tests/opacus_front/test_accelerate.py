@@ -47,7 +47,7 @@ class Run:
         )
         self.engine, (self.model, items) = PrivacyEngine(), task("mlp")
         model = (
-            Custom(lambda own, x: own["all"](torch.from_numpy(x.numpy())), all=self.model).float()
+            Custom(lambda layers, x: layers["all"](torch.from_numpy(x.numpy())), all=self.model).float()
             if is_slow
             else self.model
         )
@@ -67,8 +67,8 @@ class Run:
             self.parts = self.accelerator.prepare(*self.parts)
 
     def train(self, epochs=2, loader=None):
-        model, optimizer, own = self.parts
-        for batch in (batch for _ in range(epochs) for batch in loader or own):
+        model, optimizer, private_loader = self.parts
+        for batch in (batch for _ in range(epochs) for batch in loader or private_loader):
             with self.accelerator.accumulate(model):
                 self.accelerator.backward(class_loss(model, batch))
                 optimizer.step()

@@ -82,8 +82,8 @@ NAMES = [(torch.arange(1, 1 + length), length % 2) for length in (2, 7, 3, 5, 4)
 
 
 def test_imdb_on_poisson_samples():
-    def forward(own, ids):
-        return own["head"](own["pool"](own["embed"](ids).transpose(1, 2)).squeeze())
+    def forward(layers, ids):
+        return layers["head"](layers["pool"](layers["embed"](ids).transpose(1, 2)).squeeze())
 
     model = Custom(forward, embed=nn.Embedding(8, 3), pool=nn.AdaptiveAvgPool1d(1), head=nn.Linear(3, 2))
     with pytest.warns(FallbackWarning):  # its mean reads the padding
@@ -92,8 +92,8 @@ def test_imdb_on_poisson_samples():
 
 @pytest.mark.parametrize("kind", [DPLSTM, DPGRU, DPRNN])
 def test_the_classifier_of_names(kind):
-    def forward(own, ids, hidden=None):
-        return own["head"](own["rnn"](own["embed"](ids), hidden)[0][:, -1])
+    def forward(layers, ids, hidden=None):
+        return layers["head"](layers["rnn"](layers["embed"](ids), hidden)[0][:, -1])
 
     rnn = kind(3, 2, num_layers=1, bidirectional=True, batch_first=True)
     model = Custom(forward, embed=nn.Embedding(8, 3), rnn=rnn, head=nn.Linear(4, 2))

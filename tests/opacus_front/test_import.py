@@ -14,8 +14,8 @@ def members():
         for name, value in list(vars(module).items()) if path.partition(".")[0] == "torch" else ():
             found[path, name] = value
             if issubclass(type(value), type):
-                found.update({(path, name, key): own for key, own in vars(value).items()})
-    return {key: own for key, own in found.items() if callable(own) or hasattr(type(own), "__get__")}
+                found.update({(path, name, key): member for key, member in vars(value).items()})
+    return {key: member for key, member in found.items() if callable(member) or hasattr(type(member), "__get__")}
 
 
 def changed():

@@ -93,7 +93,7 @@ def test_the_trainers_checkpoints_are_those_of_torchs_layers(name, saves_torchs_
     saved.step()
     saved.save(tmp_path / "run")
     loaded.load(tmp_path / "run")
-    first, second = (json.loads(own.report().json())["weights_sha256"] for own in (saved, loaded))
+    first, second = (json.loads(run.report().json())["weights_sha256"] for run in (saved, loaded))
     assert first == second is not None
 
 

@@ -149,9 +149,9 @@ def test_an_honest_loss_is_exact(name):
 def distilled(model, batch):
     x, y = batch
     with torch.no_grad():
-        targets, own = TEACHER(x).softmax(1), model(x.flip(1)).softmax(1)
+        targets, flipped = TEACHER(x).softmax(1), model(x.flip(1)).softmax(1)
     out = model((x - 0.5) / x.norm(dim=1, keepdim=True))
-    return F.cross_entropy(out, (targets + own) / 2) + F.cross_entropy(out, y)
+    return F.cross_entropy(out, (targets + flipped) / 2) + F.cross_entropy(out, y)
 
 
 def sorted_by_a_whole_number(model, batch):

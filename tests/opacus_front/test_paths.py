@@ -22,12 +22,12 @@ def their_names():
     """By module, what it defines in public and what its package offers."""
     root = Path(importlib.util.find_spec(THEIRS).origin).parent
     for file in root.rglob("*.py"):
-        path = [own for own in file.relative_to(root).with_suffix("").parts if own != "__init__"]
+        path = [piece for piece in file.relative_to(root).with_suffix("").parts if piece != "__init__"]
         if "tests" not in path:
             body = ast.parse(file.read_text("utf-8")).body
-            names = [own.name for own in body if isinstance(own, ast.ClassDef | ast.FunctionDef)]
-            imports = [own for own in body if isinstance(own, ast.ImportFrom) and file.stem == "__init__"]
-            names += [alias.name for own in imports for alias in own.names]
+            names = [node.name for node in body if isinstance(node, ast.ClassDef | ast.FunctionDef)]
+            imports = [node for node in body if isinstance(node, ast.ImportFrom) and file.stem == "__init__"]
+            names += [alias.name for node in imports for alias in node.names]
             yield path, [name for name in names if not name.startswith("_")]
 
 
@@ -118,11 +118,11 @@ def test_a_loader_by_hand_gives_poisson_samples_and_empty_batches():
 def test_make_private_takes_the_rate_of_a_loader_by_hand(kind):
     engine, (model, dataset) = opacus.PrivacyEngine(), task("mlp")
     sampler = opacus.utils.uniform_sampler.UniformWithReplacementSampler(num_samples=12, sample_rate=0.25)
-    own = DataLoader(dataset, batch_sampler=sampler)
-    own = opacus.data_loader.DPDataLoader(dataset, sample_rate=0.25) if kind == "loader" else own
-    model, optimizer, loader = private(model, engine=engine, loader=own, noise_multiplier=1.0)
+    given = DataLoader(dataset, batch_sampler=sampler)
+    given = opacus.data_loader.DPDataLoader(dataset, sample_rate=0.25) if kind == "loader" else given
+    model, optimizer, loader = private(model, engine=engine, loader=given, noise_multiplier=1.0)
     assert isinstance(loader, opacus.data_loader.DPDataLoader)
-    epoch(model, optimizer, own if kind == "loader" else loader)
+    epoch(model, optimizer, given if kind == "loader" else loader)
     before = weights(model)
     with pytest.raises(HushgradError, match="no new batch"):
         epoch(model, optimizer, opacus.data_loader.DPDataLoader(dataset, sample_rate=1.0))
@@ -144,7 +144,7 @@ def test_the_length_in_parts_is_their_expected_number(count, size, limit):
 
 def test_the_helpers_for_modules_agree_with_opacus():
     model = nn.Sequential(nn.Linear(2, 2).requires_grad_(False), nn.Tanh(), nn.Sequential(nn.Linear(2, 2)))
-    ours, theirs = (importlib.import_module(f"{own}.utils.module_utils") for own in (OURS, THEIRS))
+    ours, theirs = (importlib.import_module(f"{package}.utils.module_utils") for package in (OURS, THEIRS))
     for name in ("parametrized_modules", "trainable_modules", "trainable_parameters"):
         assert list(getattr(ours, name)(model)) == list(getattr(theirs, name)(model))
     assert [ours.requires_grad(model), ours.requires_grad(model, recurse=True)] == [False, True]

@@ -27,7 +27,9 @@ def test_the_sum_is_divided_by_the_batch_size_that_was_asked_for(size, batch_siz
     model, engine = nn.Linear(1, 1, bias=False), PrivacyEngine()
     front, optimizer, loader = private(model, torch.ones(size, 1), batch_size=batch_size, engine=engine)
     assert len(loader) == -(-size // batch_size)
-    drawn, rows = next(own for own in enumerate((x for _ in range(9) for x in loader), 1) if len(own[1]) > 1)
+    drawn, rows = next(
+        numbered for numbered in enumerate((x for _ in range(9) for x in loader), 1) if len(numbered[1]) > 1
+    )
     front(rows).mean().backward()
     optimizer.step()
     assert float(model.weight.grad) == pytest.approx(len(rows) / batch_size)
@@ -98,7 +100,7 @@ def test_noise_follows_the_bound_and_is_new_in_every_run(reduction):
 def test_the_usual_additions_to_a_loop_change_nothing():
     plain, (model, optimizer, loader) = private(), private()
     scheduler, steps = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5), []
-    optimizer.attach_step_hook(lambda own: steps.append(own.param_groups[0]["lr"]))
+    optimizer.attach_step_hook(lambda stepping: steps.append(stepping.param_groups[0]["lr"]))
     optimizer.register_step_post_hook(lambda *_: steps.append("inner"))
     with warnings.catch_warnings():
         warnings.simplefilter("error")

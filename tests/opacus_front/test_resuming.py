@@ -127,7 +127,7 @@ def test_a_distributed_checkpoint_before_make_private_gives_the_ledger_or_a_warn
     with nullcontext() if asks else pytest.warns(UserWarning, match=r'have spent.*\["privacy_ledger"\] = ""'):
         private(model, items, optimizer=optimizer, engine=engine)
     assert engine.accountant.history == ([(1.0, 1.0, 2)] if asks else [])
-    assert [own["step"] for own in optimizer.state.values()] == [2] * 4
+    assert [moments["step"] for moments in optimizer.state.values()] == [2] * 4
 
 
 def test_the_weights_of_a_distributed_checkpoint_count_where_the_optimizer_has_no_state(tmp_path):
@@ -151,7 +151,7 @@ def test_a_distributed_checkpoint_without_a_ledger_loads_in_part(tmp_path):
     with pytest.warns(UserWarning, match="ε starts from 0"):
         load(fresh.optimizer, allow_partial_load=True)
     load(trained.optimizer, allow_partial_load=True)
-    found = [(own.optimizer.param_groups[0]["lr"], own.steps) for own in (fresh, trained)]
+    found = [(run.optimizer.param_groups[0]["lr"], run.steps) for run in (fresh, trained)]
     assert found == [(0.7, 0), (0.7, 1)]
 
     model, items = task("mlp")

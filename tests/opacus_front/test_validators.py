@@ -71,7 +71,7 @@ def test_fix_logs_each_replacement_once(caplog):
     )
     with caplog.at_level(logging.INFO, "hushgrad"):
         fixed = ModuleValidator.fix(ModuleValidator.fix(model))
-    assert fixed[4] is fixed[5] and [own.levelno for own in caplog.records] == [logging.INFO] * 3
+    assert fixed[4] is fixed[5] and [record.levelno for record in caplog.records] == [logging.INFO] * 3
     norm, statistics, recurrent = caplog.messages
     assert "'5', a BatchNorm2d(64" in norm and "with a GroupNorm(32, 64" in norm
     assert statistics.index("'1'") < statistics.index("stats=True") < statistics.index("stats=False")

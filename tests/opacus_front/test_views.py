@@ -97,7 +97,9 @@ def over_tokens(layers, x):
 def test_the_rows_may_lie_in_another_order_from_one_batch_to_the_next(forward, first, second):
     inner, items = double_task("mlp")
     model = Custom(forward, all=inner)
-    losses = [lambda model, batch, own=own: model(own(batch[0])).square().mean() for own in (first, second)]
+    losses = [
+        lambda model, batch, view=view: model(view(batch[0])).square().mean() for view in (first, second)
+    ]
     gradients = [oracle.example_gradients(model, loss_fn, items) for loss_fn in losses]
     bound = oracle.splitting_bound(gradients[1])
     front = private(model, items, lr=0.0, max_grad_norm=bound)
@@ -230,7 +232,7 @@ def test_a_pass_for_the_inputs_gradient_warns_unless_it_is_zeroed(zeroed):
                 model.zero_grad()
             loss.backward()
             optimizer.step()
-    assert ["would drop" in str(own.message) for own in seen] == [True] * 2 * (zeroed == "never")
+    assert ["would drop" in str(warning.message) for warning in seen] == [True] * 2 * (zeroed == "never")
 
 
 def test_two_private_parts_on_one_batch_are_refused_before_either_steps():

@@ -365,10 +365,10 @@ def test_in_a_draw_that_a_pass_shares():
     """An added item moves others into another pass, and must not move them to another draw."""
 
     def program(is_on):
-        own = np.random.default_rng(0)
+        generator = np.random.default_rng(0)
 
         def between(x):
-            return x * own.normal() * random.uniform(-1, 1) * np.random.randn() * (torch.rand([]) - 0.5)
+            return x * generator.normal() * random.uniform(-1, 1) * np.random.randn() * (torch.rand([]) - 0.5)
 
         return two_layers(between), wavy_loss, {}
 

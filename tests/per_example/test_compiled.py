@@ -265,7 +265,7 @@ def train(layout, is_compiled, failing_rank=None):
     return (
         weights_of(model),
         paths(trainer),
-        [str(own.message) for own in caught if "not compiled" in str(own.message)],
+        [str(warning.message) for warning in caught if "not compiled" in str(warning.message)],
     )
 
 

@@ -78,10 +78,10 @@ from hushgrad._torch.precision import _SETTINGS, exact_fp32
 from hushgrad._torch.private import fp32_precision, set_fp32_precision
 
 def behaviour():
-    seen = [[fp32_precision(*own) for own in _SETTINGS]]
+    seen = [[fp32_precision(*setting) for setting in _SETTINGS]]
     for parent, value in itertools.product([_SETTINGS[0], _SETTINGS[1], _SETTINGS[5]], ["ieee", "tf32", "none"]):
         set_fp32_precision(*parent, value)
-        seen.append([fp32_precision(*own) for own in _SETTINGS])
+        seen.append([fp32_precision(*setting) for setting in _SETTINGS])
     return seen
 
 for chosen in itertools.product([None, "tf32"], repeat=4):
@@ -92,7 +92,7 @@ for chosen in itertools.product([None, "tf32"], repeat=4):
                     set_fp32_precision(*setting, value)
             if visited:
                 with exact_fp32():
-                    assert {fp32_precision(*own) for own in _SETTINGS} == {"ieee"}
+                    assert {fp32_precision(*setting) for setting in _SETTINGS} == {"ieee"}
             print(behaviour(), flush=True)
             os._exit(0)
         os.wait()

@@ -150,7 +150,7 @@ HOLDERS = {
     "itself": lambda loss: loss,
     "a method": lambda loss: loss.forward,
     "a closure": lambda loss: lambda model, x: loss(model, x),
-    "a partial": lambda loss: functools.partial(lambda own, model, x: own(model, x), loss),
+    "a partial": lambda loss: functools.partial(lambda function, model, x: function(model, x), loss),
 }
 
 

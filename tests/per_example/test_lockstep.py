@@ -324,7 +324,7 @@ def test_a_running_total_for_a_log_runs_one_example_at_a_time():
 
 
 def test_a_generator_of_the_users_own_is_no_state():
-    for make in (lambda own=np.random.default_rng(): own, np.random.default_rng):  # noqa: B008
+    for make in (lambda generator=np.random.default_rng(): generator, np.random.default_rng):  # noqa: B008
         model = around(lambda x: x * make().uniform(1, 2) * random.uniform(1, 2))  # noqa: B023
         trainer = full_batch_trainer(model, wavy_loss, floats(2, 3))
         assert [trainer.step().step for _ in range(2)] == [1, 2]

@@ -115,7 +115,7 @@ def test_a_long_sequence_is_not_redone_in_float64_and_its_norm_is_never_too_low(
     gradients = example_gradients(model, loss_fn, items)
     monkeypatch.delattr(kinds.GhostFactors, "example")
     trainer = full_batch_trainer(model, loss_fn, items, splitting_bound(gradients), method="ghost")
-    ratios = trainer.step().diagnostics.norms / torch.tensor([norm(own) for own in gradients])
+    ratios = trainer.step().diagnostics.norms / torch.tensor([norm(gradient) for gradient in gradients])
     assert ((ratios > 1) & (ratios < 1 + tokens * 3e-7)).all() and paths(trainer).looped == 0
     assert_close(released_sum(model, 3), clipped_sum(gradients, trainer.max_norm), tokens * 3e-7)
 
@@ -176,7 +176,7 @@ def test_equal_terms_whose_roundings_all_lean_one_way_give_no_norm_too_low():
         return ((outputs - outputs.detach()) * batch[1]).sum((1, 2))
 
     trainer = full_batch_trainer(model, loss_fn, items, method="ghost", micro_batch_size=4)
-    expected = torch.tensor([norm(own) for own in example_gradients(model, loss_fn, items)])
+    expected = torch.tensor([norm(gradient) for gradient in example_gradients(model, loss_fn, items)])
     assert (trainer.step().diagnostics.norms > (1 - 5e-4) * expected).all() and paths(trainer).looped == 0
 
 

@@ -72,8 +72,12 @@ def test_micro_batches_groups_and_a_dropped_example(arithmetic, method, triton_b
     model, items = convolutions().to(triton_backend.device, dtype), floats(16, 5, 5, count=7, dtype=dtype)
     gradients = example_gradients(model, linear_loss, items[:4] + items[5:])
     items[4][0, 0, 0] = torch.nan
-    first = [{name: part for name, part in own.items() if name.startswith("0.")} for own in gradients]
-    rest = [{name: part for name, part in own.items() if not name.startswith("0.")} for own in gradients]
+    first = [
+        {name: part for name, part in gradient.items() if name.startswith("0.")} for gradient in gradients
+    ]
+    rest = [
+        {name: part for name, part in gradient.items() if not name.startswith("0.")} for gradient in gradients
+    ]
     bounds = {"0": splitting_bound(first), "": splitting_bound(rest)}
     options = {"clipping": hushgrad.PerLayerClipping(bounds), "micro_batch_size": 4, "method": method}
     trainer = full_batch_trainer(model, linear_loss, items, **options)
@@ -111,7 +115,7 @@ def test_fp16_neither_underflows_nor_overflows(method, entry, triton_backend):
     def loss_fn(model, x):
         return model(x).sum((1, 2))
 
-    expected = [norm(own) for own in example_gradients(model, loss_fn, items)]
+    expected = [norm(gradient) for gradient in example_gradients(model, loss_fn, items)]
     trainer = full_batch_trainer(model, loss_fn, items, method=method)
     assert trainer.step().diagnostics.norms.tolist() == pytest.approx(expected, rel=1e-5)
     assert paths(trainer).looped == 0
@@ -187,4 +191,10 @@ def test_buckets_on_two_ranks(case, backend):
     start = layouts.weights_of(layouts.TinyModel())
     expected, _ = layouts.serial_run(layouts.TinyModel(), case[2], "sgd", samples)
     for found in results_of(outcomes(backend), case):
-        assert_close(*({name: own[name] - start[name] for name in start} for own in (found, expected)), 5e-3)
+        assert_close(
+            *(
+                {name: weights_after[name] - start[name] for name in start}
+                for weights_after in (found, expected)
+            ),
+            5e-3,
+        )

@@ -50,8 +50,8 @@ def to_multiple(items):
 
 def squares(items):
     most = int(lengths(items).max())
-    own = [torch.outer(ids, ids)[:, 1:] for ids in column(items, "ids")]
-    return torch.stack([F.pad(one, (0, most - len(one), most - len(one), 0), value=-1) for one in own])
+    grids = [torch.outer(ids, ids)[:, 1:] for ids in column(items, "ids")]
+    return torch.stack([F.pad(one, (0, most - len(one), most - len(one), 0), value=-1) for one in grids])
 
 
 def by_length(items):
@@ -66,8 +66,8 @@ def with_the_way_back(items):
 
 
 def graph(items):
-    starts, own = flat(items, False)[1], [torch.arange(count) for count in lengths(items)]
-    edges = [torch.stack([nodes, nodes.roll(1)]) + start for nodes, start in zip(own, starts, strict=True)]
+    starts, ranges = flat(items, False)[1], [torch.arange(count) for count in lengths(items)]
+    edges = [torch.stack([nodes, nodes.roll(1)]) + start for nodes, start in zip(ranges, starts, strict=True)]
     return flat(items, False)[0], torch.cat(edges, 1), torch.repeat_interleave(lengths(items))
 
 
@@ -90,8 +90,8 @@ def masked(items, side="right", generator=None):
 
 
 def cropped(items, side="right"):
-    own = [{"ids": ids[random.randrange(len(ids)) :]} for ids in column(items, "ids")]
-    return padded(own, -1, side), padded(own, 0, side) > 0, lengths(own), xs(items)
+    cut = [{"ids": ids[random.randrange(len(ids)) :]} for ids in column(items, "ids")]
+    return padded(cut, -1, side), padded(cut, 0, side) > 0, lengths(cut), xs(items)
 
 
 class Plain:
@@ -134,7 +134,7 @@ RANDOM = {
     "random length": cropped,
     "random length on the left": lambda items: cropped(items, "left"),
     "masked on the left": lambda items: masked(items, "left"),
-    "own generator": lambda items, own=torch.Generator(): masked(items, generator=own),  # noqa: B008
+    "own generator": lambda items, generator=torch.Generator(): masked(items, generator=generator),  # noqa: B008
     "noise": lambda items: xs(items).numpy() + 0.01 * np.random.randn(len(items), 4),
     "crop": lambda items: torch.stack([x[(at := random.randrange(3)) : at + 2] for x in column(items, "x")]),
     "noisy views": lambda items: torch.cat([xs(items) + torch.randn(len(items), 4) for _ in range(2)]),

@@ -15,10 +15,15 @@ def traces_in(model):
     """All that a pass changes for its own length."""
     return {
         "parameters": [
-            (type(own), list(vars(own)), bool(own._backward_hooks), bool(own._post_accumulate_grad_hooks))
-            for own in model.parameters()
+            (
+                type(parameter),
+                list(vars(parameter)),
+                bool(parameter._backward_hooks),
+                bool(parameter._post_accumulate_grad_hooks),
+            )
+            for parameter in model.parameters()
         ],
-        "hooks": [(len(own._forward_hooks), len(own._forward_pre_hooks)) for own in model.modules()],
+        "hooks": [(len(module._forward_hooks), len(module._forward_pre_hooks)) for module in model.modules()],
         "modes": (torch._C._len_torch_function_stack(), torch._C._len_torch_dispatch_stack()),
         "switches": (torch.is_grad_enabled(), gc.isenabled(), torch.backends.fp32_precision),
         "generator": torch.get_rng_state().tolist(),

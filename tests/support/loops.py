@@ -219,7 +219,7 @@ COPIES = {
     "copy": copy.copy,
     "LongTensor": torch.LongTensor,
     "a list of tensors": lambda y: torch.FloatTensor([y.max()]),
-    "a list of numbers": lambda y: torch.tensor([own.item() for own in y]),
+    "a list of numbers": lambda y: torch.tensor([label.item() for label in y]),
     "vmap": torch.vmap(torch.abs),
     "inference mode": in_inference_mode,
 }

@@ -53,8 +53,8 @@ def mean_over_tasks(x):
 
 
 def balanced(x):
-    own = classes(x).tolist()
-    return x * x.new_tensor([len(own) / own.count(one) for one in own])[:, None, None]
+    labels = classes(x).tolist()
+    return x * x.new_tensor([len(labels) / labels.count(one) for one in labels])[:, None, None]
 
 
 def in_inference_mode(x):
@@ -124,8 +124,8 @@ HONEST = {
     "a neighbour": lambda x: x + x.roll(1, 1),
     "rolled and rolled back": lambda x: x.roll(1, 0).sin().roll(-1, 0),
     "an index made from data": lambda x: x + x[torch.arange(len(x)), x[..., 0].argmax(1)][:, None],
-    "split and joined": lambda x: torch.cat([own.sin() for own in x.split(2)]),
-    "one by one": lambda x: torch.stack([own / (1 + own.square().sum()) for own in x]),
+    "split and joined": lambda x: torch.cat([pair.sin() for pair in x.split(2)]),
+    "one by one": lambda x: torch.stack([row / (1 + row.square().sum()) for row in x]),
     "picked rows": lambda x: picked(x, torch.sin),
     "one picked row": one_row,
     "a task that is skipped where no example has it": rare_task,

@@ -65,7 +65,7 @@ def build(library, folder, form, settings=(), adapter=None, rows=None, **options
 
 def gradients_alone(stock):
     found, model = [], stock.model.train()
-    trained = {name: own for name, own in model.named_parameters() if own.requires_grad}
+    trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     for row in stock.train_dataset:
         loss = stock.compute_loss(model, stock.data_collator([row]))
         found.append(dict(zip(trained, torch.autograd.grad(loss, list(trained.values())), strict=True)))
@@ -84,9 +84,9 @@ def assert_step(folder, form, gradients, settings, adapter, **options):
     before = copy.deepcopy(trainer.model.state_dict())
     trainer.train()
     moved = {
-        name: before[name] - own.detach()
-        for name, own in trainer.model.named_parameters()
-        if own.requires_grad
+        name: before[name] - parameter.detach()
+        for name, parameter in trainer.model.named_parameters()
+        if parameter.requires_grad
     }
     oracle.assert_close(moved, oracle.clipped_sum(gradients, bound), 2e-5)  # TRL's head works in fp32
     assert paths(trainer).looped == 0
@@ -148,7 +148,10 @@ def test_a_person_is_clipped_once(tmp_path, form, way):
         [row for row, who in zip(rows, PEOPLE, strict=True) if who == person]
         for person in sorted(set(PEOPLE))
     ]
-    people = [{name: sum(row[name] for row in own) / len(own) for name in own[0]} for own in groups]
+    people = [
+        {name: sum(row[name] for row in rows_of_one) / len(rows_of_one) for name in rows_of_one[0]}
+        for rows_of_one in groups
+    ]
     if way == "column":
         trainer = assert_step(tmp_path, form, people, {}, None, person_column="who")
     else:
