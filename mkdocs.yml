@@ -7,6 +7,8 @@ nav:
       - Tutorial: tutorial.md
       - Choosing settings: choosing-settings.md
       - Fine-tuning with one command: finetuning.md
+      - Tasks and their columns: finetuning-tasks.md
+      - Evaluating and predicting: evaluating.md
       - Files, chats and samples: data-files.md
       - Coming from Opacus: opacus.md
       - Hugging Face and TRL: hugging-face.md

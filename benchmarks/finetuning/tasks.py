@@ -68,7 +68,7 @@ def pairs(data, folder):
             for a, b in zip(rows[::2], rows[1::2], strict=False)
         ]
 
-    train, test = paired(banking(data, "train")), paired(banking(data, "test"))
+    train, test = paired(banking(data, "train")[::2]), paired(banking(data, "test"))
     return *written(folder, train, test), MINI, commonest(test)
 
 
@@ -113,7 +113,12 @@ def notes(data, folder):
     )
     train, test = written(folder, train, [row for rows in tests for row in rows])
     model = "--model google-t5/t5-small --max-length 128"
-    return train, test, model, partial(hushgrad, f"evaluate {model} --data {test}")
+    return (
+        train,
+        test,
+        f"{model} --epochs 2 --batch-size 48",
+        partial(hushgrad, f"evaluate {model} --data {test}"),
+    )
 
 
 def digits(data, folder):
@@ -121,7 +126,7 @@ def digits(data, folder):
     from PIL import Image
 
     arrays = np.load(data / "mnist.npz")
-    for part, count in (("train", 2000), ("test", 500)):
+    for part, count in (("train", 1000), ("test", 300)):
         labels = arrays[f"y_{part}"][:count]
         for number, (image, label) in enumerate(zip(arrays[f"x_{part}"], labels, strict=False)):
             (folder / part / str(label)).mkdir(parents=True, exist_ok=True)

@@ -171,4 +171,8 @@ def test_a_head_resumes_and_counts_the_runs_in_its_frozen_model(hushgrad, monkey
     monkeypatch.setattr(head, "noised_centre", pytest.fail)
     assert "resumed after step 2" in hushgrad(line)[1]
     assert Path("out/model.safetensors").read_bytes() == Path("whole/model.safetensors").read_bytes()
+    Path("whole/finetune.json").write_text(
+        Path("out/finetune.json").read_text().replace("head_noise", "lost")
+    )
+    assert "is damaged" in hushgrad(f"{line} --output whole")[2]
     assert "--other-data" in hushgrad(f"{line} --model out --output next")[2]

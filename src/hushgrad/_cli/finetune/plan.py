@@ -36,13 +36,11 @@ class Plan:
         size, folder = len(set(units)), output.folder_at(options.output)
         _check(options, train, kind, model, size, processes)
         given = labels.given_labels(options, kind)
-        counts = labels.votes(train, kind, units) if kind.fewest_labels and not given else None
-        held = labels.held(train, kind) if counts else Counter[str]()
-        counts = counts and (counts if options.is_private else held)
-        asked = options.asked_stage if issubclass(kind, Pooled) else None
-        if issubclass(kind, Pooled) and not asked:
-            # A frozen encoder's features say little of how two texts relate.
-            asked = "only" if not _is_adaptable(model) else "first" if "text_pair" in train.columns else None
+        held, counts = Counter[str](), None
+        if kind.fewest_labels and not given:
+            held, counts = labels.held(train, kind), labels.votes(train, kind, units)
+            counts = counts if options.is_private else held
+        asked = _asked_stage(options, train, model) if issubclass(kind, Pooled) else None
         trained = model.config if models.has_head(model.config, kind.auto_model) else None
         draw = partial(labels.draw, options, kind, size, given, counts, trained, asked)
         stored = drawn_once(draw, folder, options, processes.ranks, options.model)
@@ -78,10 +76,8 @@ class Plan:
         """Give the loaded model the task's outputs, if it has labels."""
         if not self.labels:
             return
-        names, is_trained = (
-            self.kind.outputs(self.labels),
-            models.has_head(model.config, self.kind.auto_model),
-        )
+        names = self.kind.outputs(self.labels)
+        is_trained = models.has_head(model.config, self.kind.auto_model)
         kept = pooling.rows_by_label(model.config, names) if is_trained else {}
         pooling.set_outputs(model, names, self.kind.problem_type, kept)
         if self.kind is not Images:
@@ -165,6 +161,14 @@ def model_name(options: Options) -> str:
     return os.path.abspath(options.model) if os.path.isdir(options.model) else options.model
 
 
+def _asked_stage(options: Options, train: Examples, model: Any) -> HeadStage:
+    """What the options, the model or the file's form decide about the head, if anything."""
+    if options.asked_stage or not _is_adaptable(model):
+        return options.asked_stage or "only"
+    # A frozen encoder's features say little of how two texts relate.
+    return "first" if "text_pair" in train.columns else None
+
+
 def _is_adaptable(model: Any) -> bool:
     return bool(models.lora_targets(model, pooling.pooling_modules(model)))
 
@@ -185,7 +189,7 @@ def _check(
         f"--batch-size is {options.batch_size}, but N is {size}. Give at most {size}.": (
             (options.batch_size or 0) > size
         ),
-        "A quantised model's own weights cannot be trained. Leave out --whole-model, and adapters are.": (
+        "A quantised model's own weights cannot be trained. Leave out --whole-model, to train adapters.": (
             is_quantised and options.whole_model
         ),
         "A quantised model cannot be split over processes. Give --layout ddp.": (

@@ -94,10 +94,8 @@ class Setup:
 
     def infer(self, items: list[Item], function: Callable[[Any, Item], Tensor]) -> list[Tensor]:
         """Each item's row of `function`. No item is padded, so none depends on another's length."""
-        size, shapes = (
-            self.micro_batch_size * (self.plan.job.max_rows or 1),
-            list(map(self.task.shape, items)),
-        )
+        size = self.micro_batch_size * (self.plan.job.max_rows or 1)
+        shapes = list(map(self.task.shape, items))
         return self.processes.each(
             self.autocast(function), self.model, items, shapes, self.task.collate, size
         )
