@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from hushgrad._kernels.head import HeadLoss
 from hushgrad._per_example import ClippedGradients
+from hushgrad._per_example.lockstep import tracking
+from hushgrad._per_example.tape import tracked_as
 from hushgrad._training import ClippedSum
 
 
@@ -41,6 +43,18 @@ def kinds_of_terms(monkeypatch):
 
     monkeypatch.setattr(ClippedGradients, "__init__", noting)
     return kinds
+
+
+def without_rule(monkeypatch):
+    """A set that gets the names of the parameters that meet an operation for which no rule runs."""
+    names, view = set(), tracking.view_for_each
+
+    def noting(lockstep, value):
+        names.update(tracked.parameters if (tracked := tracked_as(value)) else ())
+        return view(lockstep, value)
+
+    monkeypatch.setattr(tracking, "view_for_each", noting)
+    return names
 
 
 def fused_heads(monkeypatch):

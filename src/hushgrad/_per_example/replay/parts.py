@@ -35,7 +35,7 @@ def by_pass(calls: Sequence[ModelCall], losses: Tensor) -> Iterator[MicroBatchGr
 
 
 def by_example(calls: Sequence[ModelCall], losses: Tensor, count: int) -> Iterator[MicroBatchGradients]:
-    """Fillers make them up to `count`."""
+    """Padding examples make them up to `count`."""
     for number in range(count):
         row, terms = number % len(losses), defaultdict[str, list[Factors]](list)
         for call in calls:
