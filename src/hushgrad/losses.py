@@ -62,7 +62,7 @@ def linear_cross_entropy(
     It takes the arguments of `F.linear_cross_entropy`, which torch has from 2.13. `input` may also be
     `[batch, tokens, width]`, with a `target` of `[batch, tokens]`. 16-bit inputs give an fp32 loss.
     The logits are held after all for a `target` of probabilities, a weight of more than two dimensions, class weights
-    together with smoothing, and under `torch.compile`.
+    together with smoothing, in the loop of `hushgrad.opacus`, and under `torch.compile`.
     """
     smoothing = check_number("label_smoothing", label_smoothing, high=1.0, closed=True)
     ignored = -100 if ignore_index is None else ignore_index
@@ -71,6 +71,7 @@ def linear_cross_entropy(
     target = target.to(input.device)
     if (
         torch.compiler.is_compiling()
+        or type(input) is not Tensor
         or any(is_batched(shared) for shared in (linear_weight, linear_bias) if shared is not None)
         or (linear_weight.dim(), target.dtype, target.shape) != (2, torch.int64, input.shape[:-1])
         or (weight is not None and smoothing)
@@ -82,7 +83,8 @@ def linear_cross_entropy(
             logits, target, weight, ignore_index=ignored, reduction=reduction, label_smoothing=smoothing
         )
     counts = target != ignored
-    target = target.where(counts, 0)
+    # An ignored token gets a class whose logit is finite.
+    target = target.where(counts, 0 if linear_bias is None else linear_bias.detach().argmax())
     losses = head.token_losses(autocast_input(input), linear_weight, linear_bias, target, smoothing).where(
         counts, 0
     )

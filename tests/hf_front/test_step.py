@@ -68,6 +68,15 @@ def bart(head):
     return head(transformers.BartConfig(**size, **tiny.COMMON))
 
 
+def two_berts():
+    """It makes its decoder's mask only when it is given the labels."""
+    config = transformers.EncoderDecoderConfig.from_encoder_decoder_configs(
+        tiny.bert().config, tiny.bert().config
+    )
+    config.pad_token_id, config.decoder_start_token_id = 0, 1
+    return transformers.EncoderDecoderModel(config)
+
+
 def prompt_tuned():
     config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
     return peft.get_peft_model(tiny.llama(), config)
@@ -86,6 +95,12 @@ TASKS = {
     "causal": (tiny.gpt2, tiny.rows(None), CAUSAL),
     "causal, unshifted": (lambda: bart(transformers.BartForCausalLM), tiny.rows(None), CAUSAL),
     "t5": (tiny.t5, tiny.rows(answer), PAIRS),
+    "t5, given the decoder's ids": (
+        tiny.t5,
+        tiny.rows(answer),
+        transformers.DataCollatorForSeq2Seq(TOKENIZER, tiny.t5()),
+    ),
+    "two berts": (two_berts, tiny.rows(lambda rng, ids: [-100, *answer(rng, ids)]), PAIRS),
     "bart": (lambda: bart(transformers.BartForConditionalGeneration), tiny.rows(answer), PAIRS),
     "lora, causal": (lambda: tiny.with_lora(tiny.llama(), "CAUSAL_LM"), tiny.rows(None), CAUSAL),
     "lora, classes": (lambda: tiny.with_lora(tiny.bert(), "SEQ_CLS"), tiny.rows(), PADDING),
@@ -98,8 +113,7 @@ TASKS = {
 def test_each_example_has_the_loss_that_it_would_have_alone(task, tmp_path, monkeypatch):
     (build, items, collate), heads = TASKS[task], fused_heads(monkeypatch)
     assert assert_exact(tmp_path, build(), items, collate) == 0
-    has_words = any(part in task for part in ("masked", "causal", "t5", "bart", "prompt"))
-    assert bool(heads) == has_words
+    assert bool(heads) == any(part in task for part in ("masked", "causal", "prompt", "decoder's ids"))
 
 
 def test_a_first_example_without_labels_is_passed_over(tmp_path):

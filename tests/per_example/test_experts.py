@@ -12,7 +12,6 @@ from support.paths import kinds_of_terms
 from support.seeds import for_seeds
 
 from hushgrad._per_example.factors.grouped import Grouped
-from hushgrad._torch.vmap import is_batched
 
 EXPERTS, WIDTH = 4, 16
 
@@ -71,14 +70,7 @@ def test_the_balancing_loss_is_each_examples_own():
 
 def product(x, weight, ends):
     if x.dtype is not torch.float64:
-        rows = F.grouped_mm(
-            x, weight, offs=ends
-        )  # torch leaves a dropped token's row undefined; the rule must not
-        return (
-            rows
-            if is_batched(x)
-            else rows.masked_fill(torch.arange(len(x), device=x.device)[:, None] >= ends[-1], 0)
-        )
+        return F.grouped_mm(x, weight, offs=ends)
     expert = (torch.arange(len(x))[:, None] >= ends).sum(1)
     return torch.einsum("ti,tio->to", x, F.pad(weight, (0, 0, 0, 0, 0, 1))[expert])
 
@@ -107,7 +99,9 @@ def test_random_routing_equals_the_loop(seed):
     torch.manual_seed(seed)
     model = routed(chance.choice([1, 2]), chance.random() < 0.5, chance.choice([0, 0.3]))
     items = floats(chance.choice([2, 7, 40]), WIDTH, dtype=torch.float32)
-    assert_step_is_exact(model, one_by_one, items, tolerance=2e-4, method=chance.choice(["auto", "ghost"]))
+    assert_step_is_exact(
+        model, one_by_one, items, tolerance=2e-4, method=chance.choice(["auto", "ghost", "loop"])
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -128,6 +122,22 @@ def test_one_added_example_moves_the_sum_by_at_most_the_clipping_norm(dtype, add
 
     moved = (total([*items, extra]) - total(items)).norm()
     assert moved < 1e-5 if added == "nan" else 0.9 < moved <= 1.001
+
+
+@pytest.mark.parametrize("method", ["ghost", "loop"])
+def test_a_token_without_an_expert_gives_zeros(method):
+    """In torch's deterministic mode, memory that is not written holds NaN."""
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert_step_is_exact(
+            routed(dropped=0.3),
+            one_by_one,
+            floats(9, WIDTH, dtype=torch.float32),
+            tolerance=2e-4,
+            method=method,
+        )
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 def test_the_kernels_give_the_same_sum(triton_backend):

@@ -7,8 +7,9 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from opacus_front.programs import assert_exact
 from support.architectures import DECODER, FAST, Architecture, labels_of, pad
-from support.oracle import assert_step_is_exact, private_sum
+from support.oracle import assert_step_is_exact, full_batch_trainer, private_sum
 from support.paths import kinds_of_terms
 from support.seeds import for_seeds
 from torch import nn
@@ -177,13 +178,66 @@ def test_no_tensor_is_as_large_as_an_examples_logits(trains, monkeypatch):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             result = func(*args, **kwargs or {})
             sizes.append(
-                result.numel() if isinstance(result, torch.Tensor) and result.is_floating_point() else 0
+                result.numel()
+                if isinstance(result, torch.Tensor) and result.is_floating_point() and not func.is_view
+                else 0
             )
             return result
 
+    trainer = full_batch_trainer(model, partial(loss_by, linear_cross_entropy), sentences(50, 2))
+    trainer.step()  # which also checks the kernels
     with Watching():
-        private_sum(model, partial(loss_by, linear_cross_entropy), sentences(50, 2), 1.0)
+        trainer.step()
     assert 50 * 2 * WIDTH <= max(sizes) < 50 * WORDS / 2
+
+
+def test_a_write_to_the_head_that_is_undone_changes_nothing(storage):
+    def clamping(function, model, ids):
+        with torch.no_grad():
+            for parameter in model.head.parameters():
+                parameter.clamp_(-0.2, 0.2)
+        return loss_by(function, model, ids)
+
+    losses = {
+        "loss_fn": partial(clamping, linear_cross_entropy),
+        "reference_loss": partial(clamping, from_logits),
+    }
+    assert_step_is_exact(Model(bias=True).double(), items=sentences(4), **losses)
+
+
+def test_an_ignored_class_may_be_ruled_out_by_its_bias():
+    model = Model(bias=True)
+    model.head.bias.requires_grad_(False)[0] = -torch.inf
+    check(model, 4)
+
+
+def test_a_lazily_noised_table_is_refused_as_a_head():
+    model, is_head = Model(), [False]
+
+    def loss_fn(model, ids):
+        matrix = model.table.weight if is_head[0] else model.head.weight
+        return linear_cross_entropy(model(ids), matrix, ids, reduction="none").mean(1)
+
+    trainer = full_batch_trainer(model, loss_fn, sentences(4), lazy_noise=True)
+    trainer.step(), trainer.step()
+    is_head[0] = True
+    with pytest.raises(hushgrad.HushgradError, match=r"table\.weight"):
+        trainer.step()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [linear_cross_entropy, pytest.param(getattr(F, "linear_cross_entropy", None), marks=needs_torch_2_13)],
+)
+def test_an_opacus_loop_may_have_a_frozen_head_in_its_loss(function):
+    head = torch.randn(WORDS, WIDTH).double()
+    labels = [torch.randint(WORDS, (6,)).masked_fill(torch.arange(6) < count, -100) for count in range(5)]
+    items = [(torch.randn(6, WIDTH).double(), each) for each in labels]
+    assert_exact(
+        nn.Linear(WIDTH, WIDTH).double(),
+        items,
+        lambda m, b: function(m(b[0]).flatten(0, 1), head, b[1].flatten()),
+    )
 
 
 def fused_loss(token_losses, model, batch):
@@ -208,7 +262,37 @@ def test_a_language_models_head_is_fused_only_if_that_gives_its_own_loss(archite
     options = {"reference_loss": architecture.loss_fn, "collate_fn": pad, "tolerance": architecture.tolerance}
     assert_step_is_exact(model, partial(fused_loss, token_losses), architecture.items(), **options)
     torch.testing.assert_close(model.state_dict(), before)
-    assert "forward" not in vars(model.get_output_embeddings())
+    assert "forward" not in vars(model.get_output_embeddings()) and all(
+        part.training for part in model.modules()
+    )
+
+
+@pytest.mark.parametrize(
+    "after",
+    [
+        lambda head, x: x / torch.ones(()),
+        lambda head, x: x.add_(0),
+        lambda head, x: x / 2 if head.training else x,
+    ],
+)
+def test_nothing_may_follow_a_fused_head_even_if_it_changes_nothing_yet(after):
+    model = FAST["llama"].build().eval()
+    model.lm_head.register_forward_hook(lambda head, _, logits: after(head, logits))
+    assert not TokenLosses.of(model).fuses_head and not model.training
+
+
+def test_a_wrapper_that_is_put_on_the_head_later_is_used():
+    model, ids = FAST["llama"].build(), torch.ones(1, 4, dtype=torch.long)
+    token_losses = TokenLosses.of(model)
+    model.lm_head.forward = lambda hidden: hidden.new_zeros(1, 4, 40)
+    for _ in range(2):
+        assert token_losses.mean(model, {"input_ids": ids}, ids).exp().item() == pytest.approx(40)
+
+
+def test_the_probe_leaves_a_model_that_swaps_its_attention_as_it_was():
+    model = Architecture("big_bird", "masked", {**DECODER, "sep_token_id": 2}).build()
+    before = list(model.modules())
+    assert TokenLosses.of(model).fuses_head and list(model.modules()) == before
 
 
 def test_verify_names_the_method():

@@ -35,7 +35,6 @@ class Tape:
     parameters: Mapping[str, nn.Parameter] = field(default_factory=dict)  # the model's, frozen ones too
     derived: list[Callable[[], Tensor | None]] = field(default_factory=list)
     in_backward: bool = False
-    are_weights_steady: bool = False  # whether they stay as they are until the terms have been summed
     failure: Cause | None = None  # why the terms must not be used
     # It hears of each term of a parameter, and may take it.
     sink: Callable[["TrackedParameter"], None] | None = None

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from hushgrad._distributed import ParallelStrategy
 from hushgrad._per_example import Runner
 from hushgrad._torch.precision import widen
+from hushgrad._torch.private import version
 from hushgrad._torch.randomness import seeded
 from hushgrad.losses import linear_cross_entropy
 
@@ -28,10 +29,7 @@ class TokenLosses:
     def of(model: Any) -> "TokenLosses":
         """The head is fused with the loss if it is a plain linear layer whose output the model leaves as it is."""
         head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
-        is_linear = (
-            isinstance(head, nn.Linear) and getattr(head.forward, "__func__", None) is nn.Linear.forward
-        )
-        return TokenLosses(is_linear and _leaves_logits_alone(model, head))
+        return TokenLosses(_is_plain(head) and _leaves_logits_alone(model, head))
 
     def __call__(
         self,
@@ -57,9 +55,13 @@ class TokenLosses:
             }
             return linear_cross_entropy(hidden, head.weight, targets(hidden), **options)[..., None]
 
-        if self.fuses_head and not torch.compiler.is_compiling():
+        if (
+            self.fuses_head
+            and not torch.compiler.is_compiling()
+            and _is_plain(head := model.get_output_embeddings())
+        ):
             # The losses leave the model as its logits would, so that FSDP2 sees their gradient come back.
-            with _in_place_of(head := model.get_output_embeddings(), fused):
+            with _in_place_of(head, fused):
                 losses = model(**inputs)["logits"][..., 0]
         else:
             logits = widen(model(**inputs)["logits"])
@@ -74,6 +76,10 @@ class TokenLosses:
         return losses.sum(1) / labelled.sum(1).clamp(min=1)
 
 
+def _is_plain(head: object) -> bool:
+    return isinstance(head, nn.Linear) and getattr(head.forward, "__func__", None) is nn.Linear.forward
+
+
 @contextmanager
 def _in_place_of(head: Any, forward: Callable[[Tensor], Tensor]) -> Iterator[None]:
     head.forward = forward
@@ -84,24 +90,24 @@ def _in_place_of(head: Any, forward: Callable[[Tensor], Tensor]) -> Iterator[Non
 
 
 def _leaves_logits_alone(model: Any, head: Any) -> bool:
-    """Some models scale, cap, mask or cut their logits. So give the model large ones, on a made-up input."""
-    strategy, given, names = ParallelStrategy(model), [], ["input_ids"]
-    if getattr(model.config, "is_encoder_decoder", False):
-        if not hasattr(model, "prepare_decoder_input_ids_from_labels"):
-            return False
-        names.append("decoder_input_ids")
+    """Some models scale, cap or shift their logits. So on a made-up input, the head's own tensor must come out."""
+    strategy = ParallelStrategy(model)
+    names = ["input_ids", *["decoder_input_ids"] * getattr(model.config, "is_encoder_decoder", False)]
 
-    def marks(hidden: Tensor) -> Tensor:
-        given.append(1e3 * torch.randn(*hidden.shape[:-1], head.out_features, device=hidden.device))
-        return given[-1].clone()
+    def comes_out(ids: Tensor) -> bool:
+        given: list[Tensor] = []
 
-    def is_unchanged(ids: Tensor) -> bool:
-        logits = model(**dict.fromkeys(names, ids))["logits"]
-        return len(given) == 1 and logits.dim() == 3 and torch.equal(logits, given[0])
+        def zeros(hidden: Tensor) -> Tensor:
+            given.append(torch.zeros(*hidden.shape[:-1], head.out_features, device=hidden.device))
+            return given[-1]
+
+        with _in_place_of(head, zeros):
+            found = [model.train(mode)(**dict.fromkeys(names, ids))["logits"] for mode in (True, False)]
+        return [*map(id, found)] == [*map(id, given)] and all(x.dim() == 3 and not version(x) for x in found)
 
     ids = torch.ones(1, 4, dtype=torch.long, device=strategy.device)
-    with seeded(0, strategy.device), _in_place_of(head, marks):
+    with seeded(0, strategy.device):
         try:
-            return bool(Runner(strategy, is_unchanged, None).forward_aside(ids, with_graph=False))
+            return bool(Runner(strategy, comes_out, None).forward_aside(ids, with_graph=False))
         except (TypeError, ValueError, RuntimeError, LookupError, AttributeError):  # it needs other inputs
             return False

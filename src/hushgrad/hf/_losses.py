@@ -84,12 +84,17 @@ class _FromLogits:
 
     formula: Formula
     smoothing: float
+    token_losses: TokenLosses | None = None  # the same formula, without logits
 
     def __call__(self, model: Any, batch: Mapping[str, Any]) -> Tensor:
         inputs = dict(batch)
         # Only a decoder's inputs are ever made from the labels. Otherwise the built-in loss is wasted time.
         needed = getattr(model.config, "is_encoder_decoder", False) and "decoder_input_ids" not in inputs
         labels = inputs["labels"] if needed else inputs.pop("labels")
+        if self.token_losses and not needed:
+            return self.token_losses.mean(
+                model, inputs, labels, shift=self.formula is _NEXT_TOKEN, smoothing=self.smoothing
+            )
         per_example = self.formula(model(**inputs)["logits"], labels, self.smoothing)
         if per_example is None:
             raise HushgradError(
@@ -105,18 +110,8 @@ def default_loss(trainer: Any, collate: Collate) -> Callable[[Any, Any], Tensor]
     if formula is None:
         return partial(_built_in, trainer)
     if formula in (_NEXT_TOKEN, _SAME_TOKEN) and (token_losses := TokenLosses.of(trainer.model)).fuses_head:
-        return partial(
-            _without_logits, partial(token_losses.mean, shift=formula is _NEXT_TOKEN, smoothing=smoothing)
-        )
+        return _FromLogits(formula, smoothing, token_losses)
     return _FromLogits(formula, smoothing)
-
-
-def _without_logits(mean: Callable[..., Tensor], model: Any, batch: Mapping[str, Any]) -> Tensor:
-    inputs = dict(batch)
-    labels = inputs.pop("labels")
-    if getattr(model.config, "is_encoder_decoder", False) and "decoder_input_ids" not in inputs:
-        inputs["decoder_input_ids"] = model.prepare_decoder_input_ids_from_labels(labels=labels)
-    return mean(model, inputs, labels)
 
 
 def _built_in(trainer: Any, model: Any, batch: Mapping[str, Any]) -> Tensor:

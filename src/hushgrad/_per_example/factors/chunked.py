@@ -8,6 +8,7 @@ from torch import Tensor
 from hushgrad._kernels import TorchProducts
 from hushgrad._kernels.head import Head, chunks_of
 from hushgrad._per_example.factors.kinds import Dense, Factors, GhostFactors, Rows, join
+from hushgrad._torch.precision import full_precision
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,9 @@ class Recomputed:
     def __iter__(self) -> Iterator[Dense | GhostFactors]:
         for _, gradient in self.head.logit_gradients(self.scale):
             ghost = GhostFactors(gradient, self.head.hidden)
-            yield ghost.dense() if self.is_dense else ghost
+            with full_precision(gradient.device):
+                chunk = ghost.dense() if self.is_dense else ghost
+            yield chunk
 
 
 @dataclass(frozen=True)

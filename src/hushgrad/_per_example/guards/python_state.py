@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from hushgrad._per_example.guards.loss_modules import MOST_ITEMS, held_by, names_in
-from hushgrad._torch.private import MODULE_INTERNALS, version
+from hushgrad._torch.private import MODULE_INTERNALS, member_tables, version
 
 # A larger tensor is data or a table, not a running statistic.
 _MOST_ELEMENTS = 1 << 16
@@ -108,6 +108,8 @@ class PythonState:
         self._seen.add(id(value))
         if isinstance(value, nn.Module):
             self._save_table(attributes := vars(value), True)
+            if children := member_tables([value])[1]:  # which a model may swap along with an attribute
+                self._save_table(children, False)
             for name in attributes.keys() - MODULE_INTERNALS:
                 if inspect.isfunction(member := attributes[name]):
                     for holder in held_by(member):

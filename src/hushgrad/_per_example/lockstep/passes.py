@@ -103,7 +103,6 @@ class Runner:
         repeat: Repeat | None = None,
     ) -> Pass:
         """With `later`, changed buffers are put back when that closes, so that the host need not wait before."""
-        tape.are_weights_steady = not self.strategy.is_sharded
         with self.recording(lockstep, tape, True, later) as (parameters, writes), running(lockstep, True):
             before = nodes_made()
             with lockstep.mode():

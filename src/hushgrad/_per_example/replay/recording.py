@@ -22,6 +22,7 @@ from hushgrad._per_example.replay import functions
 from hushgrad._per_example.replay.calls import Call, Constant, Value, leaves_of, mapped
 from hushgrad._per_example.replay.public import PublicValues
 from hushgrad._per_example.replay.shape import Shape
+from hushgrad._per_example.rules import COMPOSITES
 from hushgrad._torch.private import (
     as_subclass,
     is_in_function,
@@ -102,6 +103,8 @@ def _intercept(function: Any, args: Any, kwargs: Any) -> Any:
     if _paused or recording is None:
         with without_subclasses():
             return _run(function, name, args, kwargs)
+    if name == "linear_cross_entropy" and function in COMPOSITES:
+        return COMPOSITES[function](*args, **kwargs)  # so that its mean is seen as cross_entropy's
     if name == "backward":
         return recording.backward(*functions.backward_arguments(function, args, kwargs))
     if function is torch.autograd.grad:

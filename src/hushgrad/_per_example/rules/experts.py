@@ -13,19 +13,17 @@ from hushgrad._torch.private import grouped_mm, is_tracing
 from hushgrad._torch.vmap import is_batched
 
 
-def _stack(
-    inputs: Inputs,
-    product: Rule,
-    x: Tensor,
-    weight: Tensor,
-    offs: Tensor | None = None,
-    *args: Any,
-    **kwargs: Any,
-) -> Tensor | None:
+def has_rule(x: Tensor, weight: Tensor, offs: Tensor | None = None, *args: Any, **kwargs: Any) -> bool:
     has_options = any(option is not None for option in (*args, *kwargs.values()))
     if has_options or offs is None or is_batched(weight) or is_tracing():
-        return None
-    if x.dim() != 2 or weight.dim() != 3 or offs.shape != weight.shape[:1] or not x.numel():
+        return False
+    return x.dim() == 2 and weight.dim() == 3 and offs.shape == weight.shape[:1] and x.numel() > 0
+
+
+def _stack(
+    inputs: Inputs, product: Rule, x: Tensor, weight: Tensor, offs: Tensor, *args: Any, **kwargs: Any
+) -> Tensor | None:
+    if not has_rule(x, weight, offs, *args, **kwargs):
         return None
     return product(inputs.stack(x), weight, inputs.stack(offs))
 

@@ -16,7 +16,8 @@ from hushgrad._per_example.rules.stacking import Inputs, Rule
 from hushgrad._per_example.tape import OperatorContext, is_tracked, plain
 from hushgrad._torch.vmap import is_batched
 
-# Chunks of at most this many elements in all are kept, which saves computing the logits once more.
+# Chunks of at most this many elements in all are kept, which saves computing the logits once more. Either way they
+# must be the same numbers, since one example can tip the choice.
 _KEPT_ELEMENTS = 1 << 27
 
 
@@ -75,9 +76,9 @@ def _of_weight(context: OperatorContext, head: Head, scale: Tensor) -> Chunked:
     classes = len(head.weight)
     if batch * classes * (width if is_dense else tokens) <= _KEPT_ELEMENTS:
         return Chunked(list(Recomputed(head, scale, is_dense)), (classes, width))
-    if not context.tape.are_weights_steady:
-        bias = None if head.bias is None else head.bias.clone()
-        head = replace(head, weight=head.weight.to(head.hidden.dtype, copy=True), bias=bias)
+    # Before the chunks are read, FSDP2 may free the weights, or a write to them be undone.
+    bias = None if head.bias is None else head.bias.clone()
+    head = replace(head, weight=head.weight.to(head.hidden.dtype, copy=True), bias=bias)
     return Chunked(Recomputed(head, scale, is_dense), (classes, width))
 
 
