@@ -3,6 +3,7 @@
 from hushgrad._privacy.mechanisms.choice import Choice
 from hushgrad._privacy.mechanisms.correlated import CorrelatedDPSGD, variance_factor
 from hushgrad._privacy.mechanisms.earlier import EarlierRun, distinct
+from hushgrad._privacy.mechanisms.histograms import Histograms, tally
 from hushgrad._privacy.mechanisms.keys import NOT_PICKLED, Keys, fingerprint, new_secret
 from hushgrad._privacy.mechanisms.ledger import BACKENDS, UNRECORDED, Ledger, Stretch
 from hushgrad._privacy.mechanisms.plan import LASTING_CAUTIONS, Mechanism, Plan, make_plan

@@ -1,0 +1,1 @@
+"""`hushgrad synthesize`: a private copy of a table, or of labelled text."""

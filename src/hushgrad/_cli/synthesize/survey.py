@@ -1,0 +1,112 @@
+"""Finds a column's type, categories and ranges, from noised histograms alone.
+
+Each unit of privacy gives one cell of the column. Every histogram here counts that cell at most once, in a place
+that follows from the cell and from earlier releases. So one more unit moves one count by 1, as `Histograms` needs.
+"""
+
+import itertools
+import math
+import zlib
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+from hushgrad._cli.files import is_missing
+from hushgrad._cli.synthesize.columns import OTHER, Column, Span, binned
+from hushgrad._cli.synthesize.given import Given
+from hushgrad._cli.synthesize.notation import Notation, Number, notation_of
+from hushgrad._cli.synthesize.spans import find_spans
+from hushgrad._privacy.mechanisms import Histograms, tally
+
+Key = TypeVar("Key")
+
+MOST_CATEGORIES = 200
+# Shares of a column's budget. `find_spans` takes 0.52, and the categories of a column of texts all that is left.
+NOTATION_SHARE, _SPIKES, _REPEATS, _RARE = 0.14, 0.2, 0.04, 0.1
+_CLEAR = 4  # deviations of the noise, for a count that is not taken for zero
+_LONG_ID = 10**7
+
+
+class LeftOut(Exception):
+    """A column that cannot be synthesized. The message says why, from released values only."""
+
+
+def one_row_each(rows: Sequence[Key], owners: Sequence[str] | None) -> list[Key]:
+    """One row of each owner, picked by that owner's rows alone."""
+    if owners is None:
+        return list(rows)
+    of_owner: dict[str, list[Key]] = {}
+    for row, owner in zip(rows, owners, strict=True):
+        of_owner.setdefault(owner, []).append(row)
+    return [owned[zlib.crc32(ascii(owned).encode()) % len(owned)] for owned in of_owner.values()]
+
+
+def survey(name: str, cells: Iterable[str], given: Given | None, budget: Histograms, most_bins: int) -> Column:
+    """Describe a column, or raise `LeftOut`. `cells` has one for each unit of privacy."""
+    texts = Counter(cells)
+    if given and given.values:
+        values = [*given.values, ""]
+        counts = tally(texts, lambda text: text if text in given.values else "")
+        *noised, missing = budget.counts([counts[value] for value in values], 1.0)
+        least = math.ceil(budget.std(1.0) / 4) or 1
+        categories = {value: max(count, least) for value, count in zip(given.values, noised, strict=True)}
+        return Column(name, categories | ({"": missing} if missing > _CLEAR * budget.std(1.0) else {}))
+    notation = given.notation if given else _notation(texts, budget)
+    if not notation:
+        common = budget.common(texts, budget.share_left - _RARE)
+        return _checked(Column(name, _categories(texts, common, budget)))
+    ticks = {text: notation.read(text) for text in texts}
+    values = tally(texts, lambda text: text if ticks[text] is None else ticks[text])
+    common = budget.common(values, _SPIKES)
+    numbers = Counter({value: count for value, count in values.items() if isinstance(value, int)})
+    spikes = [value for value in common if isinstance(value, int)]
+    spans = find_spans(numbers, spikes, given.limits if given else None, budget)
+    if spans and not given and notation == Number() and _is_id(numbers, spans, budget):
+        raise LeftOut("its numbers do not repeat, as with ids")
+    words = Counter({text: count for text, count in texts.items() if ticks[text] is None})
+    categories = _categories(words, {text: n for text, n in common.items() if isinstance(text, str)}, budget)
+    return _checked(Column(name, categories, notation if spans else None, binned(spans, most_bins)))
+
+
+def _notation(texts: Counter[str], budget: Histograms) -> Notation | None:
+    """The commonest notation, with the most decimals that are common. Whole numbers fit any other of numbers."""
+    common = list(budget.common(tally(texts, notation_of), NOTATION_SHARE))
+    if not common or not isinstance(common[0], Number):
+        return next(iter(common), None)
+    numbers = [notation for notation in common if isinstance(notation, Number)]
+    best = next((number for number in numbers if number.group), None)
+    best = best or next((number for number in numbers if number != Number()), Number())
+    return replace(best, decimals=max(number.decimals for number in numbers if number.point == best.point))
+
+
+def _categories(texts: Counter[str], common: dict[str, int], budget: Histograms) -> dict[str, int]:
+    """The `common` texts; and "" and OTHER for the remaining cells, missing or not, if there clearly are some."""
+    categories = dict(itertools.islice(common.items(), MOST_CATEGORIES))
+    rare = tally(texts, lambda text: None if text in categories else "" if is_missing(text) else OTHER)
+    for text, count in zip(("", OTHER), budget.counts([rare[""], rare[OTHER]], _RARE), strict=True):
+        if count > _CLEAR * budget.std(_RARE):
+            categories[text] = categories.get(text, 0) + count
+    return categories
+
+
+def _checked(column: Column) -> Column:
+    missing = sum(count for text, count in column.categories.items() if is_missing(text))
+    filled, rare = sum(column.counts) - missing, column.categories.get(OTHER, 0)
+    if not filled:
+        raise LeftOut("too few of its cells are filled and alike")
+    if rare > filled / 2:
+        raise LeftOut("most of its values are rare, as names, ids and free text are")
+    return column
+
+
+def _is_id(numbers: Counter[int], spans: list[Span], budget: Histograms) -> bool:
+    """Whether whole numbers repeat far less than chance would have it, or are long and hardly repeat.
+
+    One more cell raises the count of repeats by 1, or leaves it as it is.
+    """
+    [repeats], std = budget.counts([numbers.total() - len(numbers)], _REPEATS), budget.std(_REPEATS)
+    total = sum(span.size for span in spans)
+    by_chance = total + sum((high - low) * math.expm1(-size / (high - low)) for low, high, size in spans)
+    is_long = spans[0].low >= _LONG_ID and repeats < total / 2
+    return is_long or (by_chance > min(total / 4, 8 * std + 50) and repeats < by_chance / 2 - std)
