@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from hushgrad._cli import evaluating, generating, planning, reporting, tuning
+from hushgrad._cli import evaluating, generating, planning, reporting, synthesizing, tuning
 from hushgrad._cli.arguments import Parser
 from hushgrad._core.errors import HushgradError
 from hushgrad._core.version import __version__
@@ -54,6 +54,6 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"hushgrad {__version__}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for module in (tuning, evaluating, generating, planning, reporting):
+    for module in (tuning, synthesizing, evaluating, generating, planning, reporting):
         module.add_commands(commands)
     return parser

@@ -1,0 +1,73 @@
+"""`hushgrad synthesize`, and the Python function of the same name."""
+
+import argparse
+import os
+import signal
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from hushgrad._cli.arguments import Parser, add_command, count, options_of, positive
+from hushgrad._cli.job_options import add_job_options
+
+
+def add_commands(commands: Any) -> None:
+    about = "Write a private copy of a table, or of labelled text. The same command resumes."
+    command = add_command(commands, "synthesize", "write a private copy of a table or of labelled text", about)
+    command.set_defaults(run=_run)
+    _add_options(command)
+
+
+def _add_options(command: argparse.ArgumentParser) -> None:
+    add_job_options(command)
+    command.add_argument("--rows", type=count, metavar="N", help="to write; by default the noised N")
+
+    add = command.add_argument_group("a table").add_argument
+    add("--columns", nargs="+", metavar="NAME", help="those to copy, in this order; by default all")
+    add("--schema", type=Path, metavar="FILE", help="JSON with columns' types, categories and ranges, if public")
+
+    add = command.add_argument_group("training", "The defaults follow from N and epsilon.").add_argument
+    add("--epochs", type=positive, metavar="X")
+    add("--batch-size", type=count, metavar="B", help="expected, over all processes")
+    add("--learning-rate", type=positive, metavar="X", help="at its peak")
+
+
+def _run(args: argparse.Namespace) -> None:
+    from hushgrad._cli.synthesize import Options, read_cells
+
+    options = options_of(Options, args)
+    cells = read_cells(options)
+    from hushgrad._cli.synthesize.tables import synthesize_table
+
+    if not synthesize_table(options, cells):
+        raise SystemExit(128 + signal.SIGTERM)
+
+
+def synthesize(
+    data: str | os.PathLike[str], *, epsilon: float, output: str | os.PathLike[str], **options: Any
+) -> Path:
+    """Do what `hushgrad synthesize` does, and return the path of the synthetic file.
+
+    Args:
+        data: the file with the private table, or with labelled text.
+        epsilon: the most that the run may spend.
+        output: the folder for the synthetic file, the model and the privacy report. The same call resumes.
+        options: the command's other options, such as `person_column="id"`, `columns=["age", "sex"]` or
+            `dry_run=True`.
+
+    Raises:
+        HushgradError: on bad input or an unknown option, before any ε is spent.
+    """
+    from hushgrad._cli.synthesize import SYNTHETIC
+
+    parser = Parser(prog="hushgrad synthesize", allow_abbrev=False)
+    _add_options(parser)
+    words = []
+    for name, value in {"data": data, "epsilon": epsilon, "output": output, **options}.items():
+        option = f"--{name.replace('_', '-')}"
+        if isinstance(value, Sequence) and not isinstance(value, str):
+            words += [option, *map(str, value)] if value else []
+        elif value is not None and value is not False:
+            words.append(option if value is True else f"{option}={value}")
+    _run(parser.parse_args(words))
+    return Path(output, SYNTHETIC)
