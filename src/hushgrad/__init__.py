@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from hushgrad import hf as hf
     from hushgrad import opacus as opacus
     from hushgrad import trl as trl
+    from hushgrad._cli.synthesizing import synthesize
     from hushgrad._data import PerPerson
     from hushgrad._embeddings.pipeline import SemiSync, SemiSyncPipeline
     from hushgrad._embeddings.tables.sharded import ShardedEmbeddingBag
@@ -47,6 +48,7 @@ _HOMES = {
     "private_mean": "_tools.private_mean",
     "register_rule": "_per_example.rules.custom",
     "replace_batch_norm": "_tools.batch_norm",
+    "synthesize": "_cli.synthesizing",
     "verify": "_tools.verify",
 }
 _MODULES = ("accounting", "hf", "losses", "opacus", "trl")
@@ -74,6 +76,7 @@ __all__ = [
     "private_mean",
     "register_rule",
     "replace_batch_norm",
+    "synthesize",
     "verify",
 ]
 

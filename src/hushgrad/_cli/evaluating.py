@@ -6,7 +6,9 @@ from typing import Any
 
 from hushgrad._cli.arguments import add_command, count, options_of, prepare_console
 from hushgrad._cli.files import TASKS, check_output
+from hushgrad._cli.synthesize import RUN_FILE
 from hushgrad._cli.tuning import add_column_options, named_columns
+from hushgrad._core.errors import SettingError
 
 
 def add_commands(commands: Any) -> None:
@@ -30,12 +32,31 @@ def add_commands(commands: Any) -> None:
         add("--max-length", type=count, metavar="TOKENS", help="by default as in training")
         add("--batch-size", type=count, default=16, metavar="B", help="rows at a time; by default 16")
         add_column_options(command)
+    add = evaluate.add_argument_group(
+        "the output of synthesize", "--label-column names the column to predict."
+    ).add_argument
+    add(
+        "--train-data",
+        type=Path,
+        metavar="FILE",
+        help="by default the file that synthesize read on this machine",
+    )
+    add("--page", type=Path, metavar="FILE", help="with the plots; by default FOLDER-evaluation.html")
     predict.add_argument(
         "--output", required=True, type=Path, metavar="FILE", help="a new .csv, .tsv or .jsonl file"
     )
 
 
 def _score(args: argparse.Namespace) -> None:
+    if Path(args.model, RUN_FILE).is_file():
+        from hushgrad._cli.synthesize.evaluation import evaluate_copy
+
+        evaluate_copy(
+            Path(args.model), args.data, args.encoding, args.label_column, args.train_data, args.page
+        )
+        return
+    if args.train_data or args.page:
+        raise SettingError("--train-data and --page are for the output of synthesize. Leave them out.")
     prepare_console("evaluate")
     from hushgrad._cli.finetune import Scoring, evaluate
 

@@ -6,14 +6,17 @@ from typing import Any
 
 from hushgrad._cli.arguments import add_command, count, options_of, positive, prepare_console
 from hushgrad._cli.files import read_examples
+from hushgrad._cli.synthesize import RUN_FILE
 
 
 def add_commands(commands: Any) -> None:
-    about = "Write samples from a language model. They cost no further epsilon."
-    command = add_command(commands, "generate", "write synthetic text from a fine-tuned model", about)
+    about = (
+        "Write samples from a language model, or more rows after synthesize. They cost no further epsilon."
+    )
+    command = add_command(commands, "generate", "write synthetic text or rows from a private model", about)
     command.set_defaults(run=_generate)
     add = command.add_argument
-    add("--model", required=True, metavar="FOLDER", help="the output of finetune")
+    add("--model", required=True, metavar="FOLDER", help="the output of finetune or synthesize")
     add("--output", required=True, type=Path, metavar="FILE", help="a new .jsonl, .csv or .tsv file")
     add("--prompts", type=Path, metavar="FILE", help="public prompts or chats; all their columns are copied")
     add("--prompt-column", metavar="NAME", help="of that file")
@@ -27,6 +30,11 @@ def add_commands(commands: Any) -> None:
 
 
 def _generate(args: argparse.Namespace) -> None:
+    if Path(args.model, RUN_FILE).is_file():
+        from hushgrad._cli.synthesize.more import generate_rows
+
+        generate_rows(args)
+        return
     tasks, columns = ("open chat", "prompts", "text"), {"prompt": args.prompt_column}
     prompts = args.prompts and read_examples(args.prompts, tasks, columns, args.encoding)
     prepare_console("generate")

@@ -7,13 +7,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from hushgrad._cli.arguments import Parser, add_command, count, options_of, positive
+from hushgrad._cli.arguments import Parser, add_command, count, options_of, positive, prepare_console
+from hushgrad._cli.files import ROLES
 from hushgrad._cli.job_options import add_job_options
+from hushgrad._cli.synthesize import SYNTHETIC, Options, read_cells, read_labelled
 
 
 def add_commands(commands: Any) -> None:
     about = "Write a private copy of a table, or of labelled text. The same command resumes."
-    command = add_command(commands, "synthesize", "write a private copy of a table or of labelled text", about)
+    command = add_command(
+        commands, "synthesize", "write a private copy of a table or of labelled text", about
+    )
     command.set_defaults(run=_run)
     _add_options(command)
 
@@ -24,7 +28,24 @@ def _add_options(command: argparse.ArgumentParser) -> None:
 
     add = command.add_argument_group("a table").add_argument
     add("--columns", nargs="+", metavar="NAME", help="those to copy, in this order; by default all")
-    add("--schema", type=Path, metavar="FILE", help="JSON with columns' types, categories and ranges, if public")
+    add(
+        "--schema",
+        type=Path,
+        metavar="FILE",
+        help="JSON with columns' types, categories and ranges, if public",
+    )
+
+    add = command.add_argument_group("labelled text").add_argument
+    add("--model", metavar="NAME_OR_FOLDER", help="a causal language model, to be tuned on the texts")
+    add("--text-column", metavar="NAME", help=f"by default {', '.join(ROLES['text'])}")
+    add("--label-column", metavar="NAME", help=f"by default {', '.join(ROLES['label'])}")
+    add(
+        "--labels",
+        nargs="+",
+        metavar="NAME",
+        help="public names, or a file of them; by default selected privately",
+    )
+    add("--max-length", type=count, metavar="TOKENS", help="by default 512, or the model's limit")
 
     add = command.add_argument_group("training", "The defaults follow from N and epsilon.").add_argument
     add("--epochs", type=positive, metavar="X")
@@ -33,13 +54,19 @@ def _add_options(command: argparse.ArgumentParser) -> None:
 
 
 def _run(args: argparse.Namespace) -> None:
-    from hushgrad._cli.synthesize import Options, read_cells
-
     options = options_of(Options, args)
-    cells = read_cells(options)
-    from hushgrad._cli.synthesize.tables import synthesize_table
+    if options.model:
+        examples = read_labelled(options)
+        prepare_console("synthesize")
+        from hushgrad._cli.synthesize.texts import synthesize_texts
 
-    if not synthesize_table(options, cells):
+        is_finished = synthesize_texts(options, examples)
+    else:
+        cells = read_cells(options)
+        from hushgrad._cli.synthesize.tables import synthesize_table
+
+        is_finished = synthesize_table(options, cells)
+    if not is_finished:
         raise SystemExit(128 + signal.SIGTERM)
 
 
@@ -58,8 +85,6 @@ def synthesize(
     Raises:
         HushgradError: on bad input or an unknown option, before any ε is spent.
     """
-    from hushgrad._cli.synthesize import SYNTHETIC
-
     parser = Parser(prog="hushgrad synthesize", allow_abbrev=False)
     _add_options(parser)
     words = []

@@ -75,7 +75,10 @@ class Column:
         return ", ".join(parts + ["some missing"] * any(map(is_missing, self.categories)))
 
     def stored(self) -> dict[str, Any]:
-        notation, bins = self.notation and asdict(self.notation), [list(map(list, spans)) for spans in self.bins]
+        notation, bins = (
+            self.notation and asdict(self.notation),
+            [list(map(list, spans)) for spans in self.bins],
+        )
         return {"name": self.name, "categories": self.categories, "notation": notation, "bins": bins}
 
     @classmethod

@@ -43,7 +43,9 @@ def read_schema(path: Path, cells: Mapping[str, Sequence[str]], places: Sequence
                 raise InputError(f"is not among the columns, {list(cells)[:20]}. Spell it as they do.")
             schema[name] = given = _given(entry)
             if misfits := {text for text in set(cells[name]) if not given.fits(text)}:
-                place, text = next(pair for pair in zip(places, cells[name], strict=True) if pair[1] in misfits)
+                place, text = next(
+                    pair for pair in zip(places, cells[name], strict=True) if pair[1] in misfits
+                )
                 raise InputError(f"does not allow {text!r:.40}, on {place} of the data. Mend one of the two.")
         except InputError as error:
             raise InputError(f"--schema {path}: {name!r} {error}") from None
@@ -66,5 +68,7 @@ def _given(entry: Any) -> Given:
         return Given(notation=notation)
     low, high = (notation.read(text_in(entry.get(end))) for end in ("min", "max"))
     if low is None or high is None or low > high:
-        raise InputError(f'needs both a "min" and a "max", in that order and written like {notation.write(1)}.')
+        raise InputError(
+            f'needs both a "min" and a "max", in that order and written like {notation.write(1)}.'
+        )
     return Given(notation=notation, limits=(low, high))

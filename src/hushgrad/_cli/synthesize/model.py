@@ -8,8 +8,11 @@ from torch.nn import functional
 
 from hushgrad._cli.synthesize.columns import UNKNOWN, Column
 
-_HIDDEN_SCALE = 0.6
-_APART, _REACH = 0.3, 0.3  # the share of a bin's variance that is its alone, and how far along the rest is shared
+_HIDDEN_SCALE, _TO_COUNTS = 0.6, 0.6
+_APART, _REACH = (
+    0.3,
+    0.3,
+)  # the share of a bin's variance that is its alone, and how far along the rest is shared
 
 
 class TableModel(nn.Module):
@@ -35,7 +38,9 @@ class TableModel(nn.Module):
         losses = []
 
         def observe(at: int, logits: Tensor) -> Tensor:
-            losses.append(functional.cross_entropy(logits, codes[:, at], ignore_index=UNKNOWN, reduction="none"))
+            losses.append(
+                functional.cross_entropy(logits, codes[:, at], ignore_index=UNKNOWN, reduction="none")
+            )
             return codes[:, at]
 
         self._walk(torch.ones_like(codes[:, :1], dtype=torch.float32), observe)
@@ -43,11 +48,19 @@ class TableModel(nn.Module):
 
     @torch.no_grad()
     def sample(self, count: int, generator: torch.Generator) -> Tensor:
-        """The codes of `count` new rows, [count, columns]."""
+        """The codes of `count` new rows, [count, columns]. They should be thousands.
+
+        Clipping makes rare codes rarer still, so each column is moved part of the way back to its noised counts.
+        """
+        priors = {at: predictor.prior for at, predictor in zip(self.order, self.predictors, strict=True)}
         codes = torch.empty(count, len(self.order), dtype=torch.long)
 
         def draw(at: int, logits: Tensor) -> Tensor:
-            codes[:, at] = torch.multinomial(logits.softmax(1), 1, generator=generator)[:, 0]
+            shift = torch.zeros_like(priors[at])
+            for _ in range(10):
+                shift += priors[at] - (logits + shift).softmax(1).mean(0).clamp(min=1e-12).log()
+            chances = (logits + _TO_COUNTS * shift).softmax(1)
+            codes[:, at] = torch.multinomial(chances, 1, generator=generator)[:, 0]
             return codes[:, at]
 
         self._walk(torch.ones(count, 1), draw)
@@ -72,7 +85,9 @@ class TableModel(nn.Module):
     def shrink(self, amount: float) -> None:
         """A step of the group lasso. The weights between two unrelated columns are only noise, and so go to zero."""
         for predictor in self.predictors:
-            for block in predictor.weight[:, 1 : 1 + sum(predictor.earlier)].split(predictor.earlier or [0], 1):
+            for block in predictor.weight[:, 1 : 1 + sum(predictor.earlier)].split(
+                predictor.earlier or [0], 1
+            ):
                 block *= (1 - amount / block.square().mean().sqrt()).clamp(min=0)
 
 

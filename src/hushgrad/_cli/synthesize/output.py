@@ -1,17 +1,23 @@
-"""The output folder of `hushgrad synthesize`, and more rows from the model of a table in it."""
+"""The output folder of `hushgrad synthesize`: which run it holds, and the synthetic file."""
 
+import json
+import os
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from hushgrad._cli.jobs import Choice, Folder
+from hushgrad._cli.files import write_rows
+from hushgrad._cli.jobs import Choice, Folder, spent
 from hushgrad._cli.synthesize.columns import Column
 from hushgrad._cli.synthesize.model import TableModel
-from hushgrad._cli.synthesize.options import RUN_FILE, SYNTHETIC
+from hushgrad._cli.synthesize.options import RUN_FILE, SYNTHETIC, Options
+from hushgrad._core import notes
 from hushgrad._core.errors import SettingError
+from hushgrad._privacy.mechanisms import new_secret
+from hushgrad._storage.report import REPORT_FILE, Report
 
 WEIGHTS = "model.safetensors"
 _AT_A_TIME = 8192
@@ -46,8 +52,37 @@ def open_folder(path: Path) -> Folder:
 def finished_run(path: Path) -> dict[str, Any]:
     """The settings of the run in the folder `path`."""
     if not (run := folder_at(path).stored()) or not (path / SYNTHETIC).exists():
-        raise SettingError(f"--model {path} has no {SYNTHETIC}. Give its synthesize command again, which resumes.")
+        raise SettingError(
+            f"--model {path} has no {SYNTHETIC}. Give its synthesize command again, which resumes."
+        )
     return run
+
+
+def finish(
+    options: Options,
+    report: Report,
+    names: Sequence[str],
+    rows: Callable[[random.Random], Iterator[dict[str, str]]],
+) -> None:
+    """Write the synthetic file, once the model and the report are there. It marks the run as finished."""
+    folder = options.output
+    # The path stays on this machine, for `evaluate`.
+    notes.write(
+        "tables", _name(folder), {"path": os.path.abspath(options.data), "encoding": options.encoding}
+    )
+    if not (file := folder / SYNTHETIC).exists():
+        write_rows(file, names, rows(random.Random(new_secret(options.seed, " for rows"))))
+    print(f"wrote {file}: {spent(report)}")
+
+
+def training_file(folder: Path) -> tuple[Path, str | None] | None:
+    """The path and the encoding of the file that the run in `folder` read, if this machine still has it."""
+    note = notes.read("tables", _name(folder))
+    return (Path(note["path"]), note["encoding"]) if note and os.path.exists(note["path"]) else None
+
+
+def _name(folder: Path) -> str:
+    return str(json.loads((folder / REPORT_FILE).read_bytes())["weights_sha256"])
 
 
 def table_rows(
@@ -56,6 +91,6 @@ def table_rows(
     """Draw `count` rows, from a model on the CPU."""
     generator, names = torch.Generator().manual_seed(rng.getrandbits(63)), [column.name for column in columns]
     for start in range(0, count, _AT_A_TIME):
-        codes = model.sample(min(_AT_A_TIME, count - start), generator).T.tolist()
+        codes = model.sample(_AT_A_TIME, generator)[: count - start].T.tolist()
         cells = [column.decode(drawn, rng) for column, drawn in zip(columns, codes, strict=True)]
         yield from (dict(zip(names, row, strict=True)) for row in zip(*cells, strict=True))

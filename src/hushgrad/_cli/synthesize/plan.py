@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from hushgrad._cli.files import InputError
+from hushgrad._cli.job_options import JobOptions
 from hushgrad._cli.jobs import Choice, some
 from hushgrad._cli.synthesize.options import Options
 from hushgrad._cli.synthesize.reading import Cells
@@ -16,7 +17,7 @@ _DELTA_SHARE = 0.1
 _STEPS = 300
 
 
-def whole_noise(options: Options, size: int) -> float:
+def whole_noise(options: JobOptions, size: int) -> float:
     """The noise on one count that took the whole budget. A run without privacy has the settings of one at ε = 8."""
     return least_noise(options.epsilon if options.is_private else 8.0, options.delta_for(size), 1.0, 1)
 
@@ -59,7 +60,9 @@ def draw(options: Options, cells: Cells, keys: Keys | None) -> dict[str, Any]:
 def _require_enough(options: Options, size: int, cells: Cells, budget: Histograms) -> None:
     """Refuse a table in which even a value that half the units hold might be lost in the noise."""
     is_given = all((given := cells.schema.get(name)) and given.values for name in cells.columns)
-    if size < (least := math.ceil(10 * budget.std(1.0) if is_given else 2 * budget.threshold(NOTATION_SHARE))):
+    if size < (
+        least := math.ceil(10 * budget.std(1.0) if is_given else 2 * budget.threshold(NOTATION_SHARE))
+    ):
         raise InputError(
             f"{options.data} is too small for --epsilon {options.epsilon:g}: it has {size:,} "
             f"{'people' if cells.owners else 'rows'}, and its {len(cells.columns)} columns need about {least:,}. "

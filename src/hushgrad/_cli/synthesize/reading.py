@@ -1,10 +1,10 @@
-"""Reads a table as columns of text. Their names will be published, so no row may decide them."""
+"""Reads a table, or labelled text. The names of the columns will be published, so no row may decide them."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from hushgrad._cli.files import InputError, Row, Table, folded, read_rows
+from hushgrad._cli.files import Examples, InputError, Row, Table, folded, read_examples, read_rows
 from hushgrad._cli.files.cells import person_of
 from hushgrad._cli.synthesize.given import Given, read_schema
 from hushgrad._cli.synthesize.notation import notation_of, text_in
@@ -29,12 +29,26 @@ def read_cells(options: Options) -> Cells:
     person = options.person_column and _spelt(table, options.person_column)
     names = [name for name in dict.fromkeys(chosen or table.columns) if _spelt(table, name) != person]
     if not 0 < len(names) <= MOST_COLUMNS:
-        raise InputError(f"{path} has {len(names):,} columns to copy. Choose 1 to {MOST_COLUMNS} with --columns.")
+        raise InputError(
+            f"{path} has {len(names):,} columns to copy. Choose 1 to {MOST_COLUMNS} with --columns."
+        )
     columns = _columns(table, names)
     if not chosen:
-        _require_header(path, rows, columns)
+        _require_one_order(path, rows, set(table.columns), "List them with --columns.")
+        _require_header(path, columns)
     schema = read_schema(options.schema, columns, table.places) if options.schema else {}
     return Cells(columns, _owners(table, person) if person else None, schema)
+
+
+def read_labelled(options: Options) -> Examples:
+    """Labelled text, whose `columns` are the text's and the label's, in the file's order."""
+    named = {"text": options.text_column, "label": options.label_column, "person": options.person_column}
+    examples = read_examples(options.data, ("classification",), named, options.encoding)
+    roles = {examples.columns[role]: role for role in ("text", "label")}
+    _require_one_order(options.data, examples.file_rows, roles, "Give every row the same.")
+    columns = {roles[name]: name for name, _ in examples.file_rows[0].cells if name in roles}
+    others = [name for role, name in examples.columns.items() if role not in (*columns, "person")]
+    return replace(examples, columns=columns, unused=[*examples.unused, *others])
 
 
 def read_columns(path: Path, names: Sequence[str], encoding: str | None) -> dict[str, list[str]]:
@@ -51,9 +65,15 @@ def _rows(path: Path, names: Sequence[str], encoding: str | None) -> list[Row]:
 
 def _spelt(table: Table, name: str) -> str:
     """The table's own spelling of a column's name."""
-    found = [name] if name in table.columns else [other for other in table.columns if folded(other) == folded(name)]
+    found = (
+        [name]
+        if name in table.columns
+        else [other for other in table.columns if folded(other) == folded(name)]
+    )
     if len(found) != 1:
-        raise InputError(f"{table.path} has no column {name!r}, but {table.columns[:20]}. Spell it as the file does.")
+        raise InputError(
+            f"{table.path} has no column {name!r}, but {table.columns[:20]}. Spell it as the file does."
+        )
     return found[0]
 
 
@@ -72,15 +92,18 @@ def _owners(table: Table, column: str) -> list[str]:
     return owners
 
 
-def _require_header(path: Path, rows: list[Row], columns: dict[str, list[str]]) -> None:
-    """Refuse names that differ among the rows, and a header that looks like somebody's row."""
-    first = [name for name, _ in rows[0].cells]
+def _require_one_order(path: Path, rows: list[Row], names: Collection[str], remedy: str) -> None:
+    first = [name for name, _ in rows[0].cells if name in names]
     for place, cells in rows:
-        if [name for name, _ in cells] != first:
+        if [name for name, _ in cells if name in names] != first:
             raise InputError(
                 f"{path}: {place} has other columns than {rows[0].place}, or another order. Their names are "
-                "published, so no row may decide them. List them with --columns."
+                f"published, so no row may decide them. {remedy}"
             )
+
+
+def _require_header(path: Path, columns: dict[str, list[str]]) -> None:
+    """Refuse a header that looks like somebody's row."""
     # A data frame without names numbers its columns from 0.
     is_numbered = list(columns) == list(map(str, range(len(columns))))
     for name, texts in columns.items() if not is_numbered else ():

@@ -17,7 +17,10 @@ _YEARS = (1900, 2040)
 _GRID = [*(1 - power for power in reversed(_POWERS)), *_POWERS]
 # Each round's share of the column's budget, and the count that a span needs to be kept, in deviations of the noise.
 _COARSE, _ROUNDS = (0.1, 3.0), ((0.11, 1.0), (0.11, 1.0), (0.2, 2.0))
-_CLEAR, _SPLIT = 2.5, 7  # deviations: a count that stands by itself, and the count that a span is split down to
+_CLEAR, _SPLIT = (
+    2.5,
+    7,
+)  # deviations: a count that stands by itself, and the count that a span is split down to
 _LEAST_STD = 3.0  # where there is less noise, spans of a few numbers would still be no use
 _MOST_PARTS = 64
 

@@ -42,7 +42,9 @@ def one_row_each(rows: Sequence[Key], owners: Sequence[str] | None) -> list[Key]
     return [owned[zlib.crc32(ascii(owned).encode()) % len(owned)] for owned in of_owner.values()]
 
 
-def survey(name: str, cells: Iterable[str], given: Given | None, budget: Histograms, most_bins: int) -> Column:
+def survey(
+    name: str, cells: Iterable[str], given: Given | None, budget: Histograms, most_bins: int
+) -> Column:
     """Describe a column, or raise `LeftOut`. `cells` has one for each unit of privacy."""
     texts = Counter(cells)
     if given and given.values:

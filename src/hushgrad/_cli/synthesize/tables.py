@@ -1,7 +1,6 @@
 """`hushgrad synthesize` for a table, from its cells to the output folder."""
 
 import json
-import random
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -9,18 +8,16 @@ from typing import Any
 import torch
 from torch.utils.data import TensorDataset
 
-from hushgrad._cli.files import write_rows
-from hushgrad._cli.jobs import Choice, Job, JobTrainer, Processes, drawn_once, joined, plan_text, spent
+from hushgrad._cli.jobs import Choice, Job, JobTrainer, Processes, drawn_once, joined, plan_text
 from hushgrad._cli.synthesize import output
 from hushgrad._cli.synthesize.model import TableModel
-from hushgrad._cli.synthesize.options import SYNTHETIC, Options
+from hushgrad._cli.synthesize.options import Options
 from hushgrad._cli.synthesize.plan import Settings, draw, left_out_text
 from hushgrad._cli.synthesize.reading import Cells
 from hushgrad._core.errors import SettingError
 from hushgrad._core.extras import require
 from hushgrad._optim import FusedAdam
 from hushgrad._privacy.clipping import FixedClipping
-from hushgrad._privacy.mechanisms import new_secret
 from hushgrad._storage.report import beside_model, checked_description, with_weights
 from hushgrad._training import hash_of_model
 
@@ -104,8 +101,5 @@ class TableRun(JobTrainer):
                 report = with_weights(self.final_report(), hash_of_model(model)).describe(**_DESCRIPTION)
                 with beside_model(folder, report):
                     (folder / output.WEIGHTS).write_bytes(self._files.save(model.state_dict()))
-                if not (file := folder / SYNTHETIC).exists():  # it comes last, and marks the run as finished
-                    rng = random.Random(new_secret(options.seed, " for rows"))
-                    rows = output.table_rows(model, self.columns, self.identity["rows"], rng)
-                    write_rows(file, [column.name for column in self.columns], rows)
-                print(f"wrote {self.identity['rows']:,} rows to {file}: {spent(report)}")
+                rows = partial(output.table_rows, model, self.columns, self.identity["rows"])
+                output.finish(options, report, [column.name for column in self.columns], rows)

@@ -1,0 +1,136 @@
+"""Measure `hushgrad synthesize`: on Adult, by itself and beside AIM and MST, and on ten of Banking77's intents.
+
+    python benchmarks/synthesis.py adult --data FOLDER
+    python benchmarks/synthesis.py peers --data FOLDER --python PEERS/bin/python [--all-columns] [--methods mst]
+    python benchmarks/synthesis.py banking --data FOLDER --model distilbert/distilgpt2
+
+Adult's folder has adult.data.gz and adult.test.gz, each with a header, and Banking77's has train.csv and test.csv.
+PEERS is an environment with `pip install dpmm`. There every method gets the same binned rows and their public bins.
+Times are CPU seconds of the whole process, on one thread.
+"""
+
+import argparse
+import itertools
+import json
+import os
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from sklearn.ensemble import HistGradientBoostingClassifier
+from sklearn.metrics import roc_auc_score
+
+DELTA = 3e-6
+FEW = ["age", "education", "marital_status", "occupation", "sex", "capital_gain", "hours_per_week", "target"]
+EDGES = {
+    "age": range(20, 80, 5),
+    "fnlgwt": range(50_000, 500_000, 50_000),
+    "capital_gain": [1, 2500, 5000, 7500, 10_000, 20_000],
+    "capital_loss": [1, 1500, 1750, 2000, 2250],
+    "hours_per_week": [20, 30, 35, 40, 41, 50, 60],
+}
+
+
+def timed(command: list, limit: float | None = None) -> float:
+    """Run a command, and return its CPU seconds."""
+    before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+    threads = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+    subprocess.run(
+        list(map(str, command)), env=os.environ | threads, check=True, timeout=limit, capture_output=True
+    )
+    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
+
+
+def hushgrad(*words: object) -> list:
+    return [sys.executable, "-m", "hushgrad", *words]
+
+
+def read_adult(folder: Path) -> list[pd.DataFrame]:
+    tables = [pd.read_csv(folder / f"adult.{part}.gz", skipinitialspace=True) for part in ("data", "test")]
+    return [table.assign(target=table.target.str.rstrip(".")) for table in tables]
+
+
+def end_to_end(train: pd.DataFrame, test: pd.DataFrame, work: Path, runs: int, *options: object) -> None:
+    """The two commands, as a user gives them."""
+    train.to_csv(work / "train.csv", index=False)
+    test.to_csv(work / "test.csv", index=False)
+    for run in range(runs):
+        folder = work / f"copy-{run}"
+        seconds = timed(hushgrad("synthesize", "--data", work / "train.csv", "--output", folder, *options))
+        print(f"synthesize took {seconds:.0f} s", flush=True)
+        subprocess.run(hushgrad("evaluate", "--model", folder, "--data", work / "test.csv"), check=True)
+
+
+def judged(rows: pd.DataFrame, train: pd.DataFrame, test: pd.DataFrame) -> str:
+    """Gradient boosting's AUC and accuracy on `test`, and the mean total variation from `train` over pairs."""
+    features = [name for name in train if name != "target"]
+    unordered = [name not in EDGES and name != "education_num" for name in features]
+    model = HistGradientBoostingClassifier(categorical_features=unordered, random_state=0)
+    chances = model.fit(rows[features], rows.target).predict_proba(test[features])[:, 1]
+    auc, accuracy = roc_auc_score(test.target, chances), np.mean((chances > 0.5) == test.target)
+    error = statistics.fmean(
+        rows.value_counts(pair, True).sub(train.value_counts(pair, True), fill_value=0).abs().sum() / 2
+        for pair in map(list, itertools.combinations(train, 2))
+    )
+    return f"AUC {auc:.3f}  accuracy {accuracy:.3f}  two-way error {error:.3f}"
+
+
+def beside_peers(args: argparse.Namespace, work: Path) -> None:
+    train, test = read_adult(args.data)
+    both = pd.concat([train, test])[list(train) if args.all_columns else FEW]
+    for name in both:
+        both[name] = np.digitize(both[name], EDGES[name]) if name in EDGES else pd.factorize(both[name], sort=True)[0]
+    train, test = both[: len(train)], both[len(train) :]
+    data, schema = work / "binned.csv", work / "schema.json"
+    train.to_csv(data, index=False)
+    schema.write_text(
+        json.dumps({name: {"type": "category", "values": list(range(both[name].max() + 1))} for name in both})
+    )
+    print(f"{'real rows':<10}{judged(train, train, test)}", flush=True)
+    for run, method in itertools.product(range(args.runs), args.methods):
+        output = work / f"{method}-{run}" / "synthetic.csv"
+        output.parent.mkdir()
+        if method == "hushgrad":
+            budget = "--epsilon", 1, "--delta", DELTA
+            command = hushgrad("synthesize", "--data", data, "--schema", schema, *budget, "--output", output.parent)
+        else:
+            script = Path(__file__).with_name("synthesis_peers.py")
+            command = [args.python, script, method, data, schema, 1, DELTA, output]
+        try:
+            seconds = timed(command, args.limit)
+        except subprocess.TimeoutExpired:
+            print(f"{method:<10}not finished within {args.limit:.0f} s", flush=True)
+        else:
+            print(f"{method:<10}{judged(pd.read_csv(output), train, test)}  {seconds:.0f} s", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("case", choices=("adult", "peers", "banking"))
+    parser.add_argument("--data", type=Path, required=True)
+    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--model", default="distilbert/distilgpt2")
+    parser.add_argument("--python", help="of the environment with dpmm")
+    parser.add_argument("--methods", nargs="+", default=["hushgrad", "mst", "aim"])
+    parser.add_argument("--all-columns", action="store_true", help=f"not only {', '.join(FEW)}")
+    parser.add_argument("--limit", type=float, default=600, help="seconds for one run")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as work:
+        if args.case == "peers":
+            beside_peers(args, Path(work))
+        elif args.case == "adult":
+            end_to_end(*read_adult(args.data), Path(work), args.runs, "--epsilon", 1)
+        else:
+            tables = [pd.read_csv(args.data / f"{part}.csv") for part in ("train", "test")]
+            intents = tables[0].category.unique()[:10]
+            train, test = (table[table.category.isin(intents)] for table in tables)
+            end_to_end(train, test, Path(work), args.runs, "--epsilon", 8, "--model", args.model)
+
+
+if __name__ == "__main__":
+    main()
