@@ -1,0 +1,130 @@
+"""What the noised histograms find of a column."""
+
+import json
+import random
+import statistics
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from hushgrad._cli.synthesize.columns import OTHER, UNKNOWN, Column, Span, binned
+from hushgrad._cli.synthesize.given import Given
+from hushgrad._cli.synthesize.notation import Date, Number, notation_of
+from hushgrad._cli.synthesize.survey import LeftOut, survey
+from hushgrad._privacy.mechanisms import Histograms, Keys, new_secret
+
+
+def budget(noise=8.0, seed=0, number=0):
+    return Histograms(noise, 1e-7, Keys(new_secret(seed)), number)
+
+
+def surveyed(cell, given=None, seed=0, size=5000):
+    rng = random.Random(seed)
+    cells = [str(cell(rng)) for _ in range(size)]
+    column = survey("x", cells, given, budget(seed=seed), 16)
+    assert Column.restored(json.loads(json.dumps(column.stored()))) == column
+    return column, cells, column.decode(rng.choices(range(len(column.counts)), column.counts, k=size), rng)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("0", "-12", "0.25", "-0.001", "1,234,567", "$1,200.55", "-$3", "3,5", "1.234,56 €", "12.5%", "9" * 25),
+        *("2021-03-04", "31/12/1969", "12/31/2021", "04.03.2021 17:30", "2021-03-04T05:06:07Z", "04-Mar-2021", "17:30"),
+    ],
+)
+def test_a_cell_is_written_as_it_was_read(text):
+    notation = notation_of(text)
+    assert notation.write(notation.read(text)) == text
+
+
+@pytest.mark.parametrize("text", ["", "-", ".", "$", "02139", "1e999", "inf", "1_000", "１２", "2021-02-30", "9" * 5000])
+def test_other_cells_are_text(text):
+    assert notation_of(text) is None
+
+
+NUMBERS = {
+    "ages": lambda rng: int(rng.triangular(18, 90, 30)),
+    "years": lambda rng: rng.randint(1995, 2020),
+    "latitudes": lambda rng: f"{rng.gauss(40.7, 0.1):.4f}",
+    "both signs": lambda rng: rng.gauss(0, 1),
+    "mostly zero": lambda rng: 0 if rng.random() < 0.8 else int(rng.lognormvariate(8, 0.5)),
+    "decimal commas": lambda rng: f"{rng.uniform(1, 9):.1f}".replace(".", ",").removesuffix(",0"),
+    "thousands": lambda rng: f"{int(rng.lognormvariate(6.8, 0.5)):,}",
+    "days first": lambda rng: f"{rng.randint(1, 28):02}/{rng.randint(1, 12):02}/{rng.randint(2019, 2023)}",
+    "births": lambda rng: f"{rng.randint(1940, 2005)}-{rng.randint(1, 12):02}-{rng.randint(1, 28):02}",
+}
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("kind", NUMBERS)
+def test_drawn_numbers_have_the_distribution_of_the_real_ones(kind, seed):
+    column, real, drawn = surveyed(NUMBERS[kind], seed=seed, size=3000)
+    real, drawn = (np.sort([column.notation.read(text) for text in cells]) for cells in (real, drawn))
+    gaps = np.searchsorted(real, real, "right") - np.searchsorted(drawn, real, "right")
+    assert not column.categories and np.abs(gaps).max() < 0.1 * len(real)
+    reach = (real[-1] - real[0]) / 2
+    assert np.mean((real[0] - reach <= drawn) & (drawn <= real[-1] + reach)) > 0.98
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_codes_and_spikes_stay_exact_and_missing_marks_keep_their_spelling(seed):
+    column, _, drawn = surveyed(lambda rng: rng.choice(["1.0", "2", "9", "99", "?", "<5"]), seed=seed)
+    assert set(drawn) == {"1", "2", "9", "99", "?", "<5"}
+    assert len(set(column.encode(["1", "1.00", "-7"]))) == 1 and column.encode(["never seen"]) == [UNKNOWN]
+
+
+def test_rare_categories_are_pooled_only_where_there_are_many():
+    column, _, _ = surveyed(lambda rng: rng.choice(["a", "b", "c", f"rare {rng.random()}"]))
+    assert column.categories.keys() == {"a", "b", "c", OTHER}
+    assert surveyed(lambda rng: "a" if rng.random() < 0.998 else "rare")[0].categories.keys() == {"a"}
+
+
+@pytest.mark.parametrize(
+    ("cell", "reason"),
+    [
+        (lambda rng: f"Dear {rng.random()}", "free text"),
+        (lambda rng: rng.choice(["", "", "none given", f"a{rng.random()}", f"b{rng.random()}"]), "free text"),
+        (lambda rng, serial=iter(range(10**6)): next(serial), "ids"),  # noqa: B008
+        (lambda rng: rng.randrange(2 * 10**9, 10**10), "ids"),
+        (lambda rng: "", "filled"),
+    ],
+)
+def test_names_ids_and_free_text_are_left_out(cell, reason):
+    with pytest.raises(LeftOut, match=reason):
+        surveyed(cell)
+
+
+def test_amounts_that_hardly_repeat_are_no_ids():
+    assert surveyed(lambda rng: int(rng.lognormvariate(13, 1)))[0].notation == Number()
+
+
+def test_a_given_schema_decides_the_type_and_bounds_the_values():
+    column, _, _ = surveyed(lambda rng: rng.choice(["10", "20"]), Given(("10", "20", "unseen")))
+    assert list(column.categories) == ["10", "20", "unseen"] and not column.notation
+    assert surveyed(lambda rng: rng.choice(["10", "20"]), Given())[0].categories.keys() == {"10", "20"}
+    for size in (5, 5000):
+        limits = Given(notation=Number(), limits=(17, 90))
+        assert set(map(int, surveyed(lambda rng: rng.randint(17, 90), limits, size=size)[2])) <= set(range(17, 91))
+    assert Date().write(10**9) == "9999-12-31"
+
+
+def test_a_spike_has_a_bin_to_itself():
+    spans = [Span(low, low + 1, 5000 if low == 40 else 50) for low in range(100)]
+    bins = binned(spans, 16)
+    assert [spans[40]] in bins and 15 <= len(bins) <= 18 and [span for run in bins for span in run] == spans
+
+
+def test_each_release_has_fresh_noise_of_its_share_and_none_is_unpaid():
+    first, second = budget(), budget(number=1)
+    draws = np.array([histograms.counts([0] * 4000, 0.25) for histograms in (first, first, second)])
+    assert statistics.pstdev(draws.flatten().tolist()) == pytest.approx(16, rel=0.03)
+    assert np.abs(np.corrcoef(draws) - np.eye(3)).max() < 0.06
+    with pytest.raises(AssertionError, match="more than is charged"):
+        first.counts([0], 0.51)
+
+
+def test_a_value_of_one_unit_passes_no_more_often_than_delta():
+    passed = Histograms(50.0, 0.02, Keys(new_secret(0))).common(Counter(range(50_000)), 0.5)
+    assert 0.007 < len(passed) / 50_000 <= 0.011
