@@ -26,7 +26,7 @@ from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.metrics import roc_auc_score
 
 DELTA = 3e-6
-FEW = ["age", "education", "marital_status", "occupation", "sex", "capital_gain", "hours_per_week", "target"]
+FEW = ["age", "education", "marital_status", "capital_gain", "target"]
 EDGES = {
     "age": range(20, 80, 5),
     "fnlgwt": range(50_000, 500_000, 50_000),
@@ -84,7 +84,9 @@ def beside_peers(args: argparse.Namespace, work: Path) -> None:
     train, test = read_adult(args.data)
     both = pd.concat([train, test])[list(train) if args.all_columns else FEW]
     for name in both:
-        both[name] = np.digitize(both[name], EDGES[name]) if name in EDGES else pd.factorize(both[name], sort=True)[0]
+        both[name] = (
+            np.digitize(both[name], EDGES[name]) if name in EDGES else pd.factorize(both[name], sort=True)[0]
+        )
     train, test = both[: len(train)], both[len(train) :]
     data, schema = work / "binned.csv", work / "schema.json"
     train.to_csv(data, index=False)
@@ -97,7 +99,9 @@ def beside_peers(args: argparse.Namespace, work: Path) -> None:
         output.parent.mkdir()
         if method == "hushgrad":
             budget = "--epsilon", 1, "--delta", DELTA
-            command = hushgrad("synthesize", "--data", data, "--schema", schema, *budget, "--output", output.parent)
+            command = hushgrad(
+                "synthesize", "--data", data, "--schema", schema, *budget, "--output", output.parent
+            )
         else:
             script = Path(__file__).with_name("synthesis_peers.py")
             command = [args.python, script, method, data, schema, 1, DELTA, output]

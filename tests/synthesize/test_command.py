@@ -32,7 +32,14 @@ def copy(tmp_path_factory):
     """A finished folder, from the Python function."""
     folder = tmp_path_factory.mktemp("copy")
     write_csv(folder / "data.csv", patients(3000))
-    options = {"epochs": 10, "batch_size": 500, "learning_rate": 0.2, "seed": 0, "dry_run": False, "rows": None}
+    options = {
+        "epochs": 10,
+        "batch_size": 500,
+        "learning_rate": 0.2,
+        "seed": 0,
+        "dry_run": False,
+        "rows": None,
+    }
     file = library.synthesize(folder / "data.csv", epsilon=4, output=folder / "out", **options)
     return file.parent
 
@@ -47,7 +54,9 @@ def test_every_row_is_valid_and_the_columns_go_together(copy):
     assert list(rows[0]) == COPIED and len(rows) == report["dataset_size"] != 3000
     assert {row["Ward"] for row in rows} == {"North", "'=South()", "<b>East</b>", "NA"}
     assert all(re.fullmatch(r"\d+\.\d\d", row["fee"]) and 10 < int(row["age"]) < 95 for row in rows)
-    assert {datetime.datetime.strptime(row["seen on"], "%d/%m/%Y").year for row in rows} <= set(range(2020, 2024))
+    assert {datetime.datetime.strptime(row["seen on"], "%d/%m/%Y").year for row in rows} <= set(
+        range(2020, 2024)
+    )
     assert sum(row["fee"] == "0.00" for row in rows) / len(rows) == pytest.approx(0.7, abs=0.05)
     assert share_ill(rows, old=True) > 0.75 and share_ill(rows, old=False) < 0.25
     steps_alone = library.accounting.epsilon([tuple(phase.values()) for phase in report["phases"]], 1e-5)
@@ -125,7 +134,12 @@ def test_rows_of_json_take_a_schema_and_a_list_of_columns(hushgrad):
     assert "no row may decide them" in hushgrad(line)[2]
     status, out, _ = hushgrad(f"{line} --columns a B --epsilon inf")
     rows = read_csv("out/synthetic.csv")
-    assert status == 0 and "NOT PRIVATE" in out.splitlines()[-1] and list(rows[0]) == ["a", "B"] and len(rows) == 300
+    assert (
+        status == 0
+        and "NOT PRIVATE" in out.splitlines()[-1]
+        and list(rows[0]) == ["a", "B"]
+        and len(rows) == 300
+    )
     assert {row["a"] for row in rows} == {str(n / 2) for n in range(7)}
     assert {row["B"] for row in rows} == {"true", "false"}
 
@@ -168,7 +182,10 @@ def test_the_function_refuses_an_unknown_option():
 
 
 def test_labelled_text_is_drawn_by_the_noised_counts_and_is_judged(hushgrad, runs):
-    rows = [{"Label": "good" if n % 4 else "very_bad", "note": n, "Text": f"a b{' c' * (n % 4)}"} for n in range(400)]
+    rows = [
+        {"Label": "good" if n % 4 else "very_bad", "note": n, "Text": f"a b{' c' * (n % 4)}"}
+        for n in range(400)
+    ]
     write_csv("texts.csv", rows)
     write_csv("held.csv", rows[:50])
     status, out, _ = hushgrad(f"{TEXT} --data texts.csv --rows 96 --labels good very_bad --seed 0")
@@ -178,7 +195,9 @@ def test_labelled_text_is_drawn_by_the_noised_counts_and_is_judged(hushgrad, run
     assert runs[0].setup.encoded.rows[0] == {"prompt": "Topic: very bad\nText:", "completion": " a b"}
     assert hushgrad("generate --model out --samples 3 --max-new-tokens 4 --output more.csv")[0] == 0
     assert [list(row) for row in read_csv("more.csv")] == [["Label", "Text"]] * 3
-    write_csv("out/synthetic.csv", [{"Label": label, "Text": "z"} for label in ("good", "very_bad", "very_bad")])
+    write_csv(
+        "out/synthetic.csv", [{"Label": label, "Text": "z"} for label in ("good", "very_bad", "very_bad")]
+    )
     assert "NO BETTER" in hushgrad("evaluate --model out --data held.csv")[1]
     assert "check --labels" in hushgrad(f"{TEXT} --output other --labels good fair")[2]
 

@@ -17,7 +17,15 @@ from hushgrad._cli.synthesize.notation import Number
 from hushgrad._privacy.mechanisms import Histograms, Selection
 
 ROWS = patients(600)
-ODD = {"id": 7, "name": "Zed", "Ward": "Rare", "age": -3.14159, "fee": "9e20", "seen on": "1901-01-01", "ill": ""}
+ODD = {
+    "id": 7,
+    "name": "Zed",
+    "Ward": "Rare",
+    "age": -3.14159,
+    "fee": "9e20",
+    "seen on": "1901-01-01",
+    "ill": "",
+}
 TABLE = "synthesize --data data.csv --epsilon 8 --output out --seed 0 --batch-size 300 --epochs 1"
 TEXT = "synthesize --data data.jsonl --model llama --epsilon 8 --output out --seed 0 --batch-size 99 --epochs 0.5"
 
@@ -88,14 +96,20 @@ def test_a_table_publishes_only_what_is_paid_for(hushgrad, monkeypatch, options,
         assert 0 < releases.most_delta <= charged["label_delta"] and (releases.cost > 0) == bool(rows)
         found.append(published())
     assert all(files == found[0] for files in found)
-    assert found[0]["out/synthetic.csv"].startswith(",".join(COPIED).encode()) and "out/model.safetensors" in found[0]
+    assert (
+        found[0]["out/synthetic.csv"].startswith(",".join(COPIED).encode())
+        and "out/model.safetensors" in found[0]
+    )
 
 
 @pytest.mark.parametrize("options", ["", pytest.param("--person-column who", marks=pytest.mark.heavy)])
 def test_labelled_text_publishes_only_what_is_paid_for(hushgrad, monkeypatch, options):
     releases, found = Releases(monkeypatch), []
     rows = [FORMS["labels"](*said) | {"who": number} for number, said in enumerate(SAID)]
-    odd = [{"phone": "555", "text": "zebra " * 60, "label": label, "who": "x"} for label in ("good", "rare-diagnosis")]
+    odd = [
+        {"phone": "555", "text": "zebra " * 60, "label": label, "who": "x"}
+        for label in ("good", "rare-diagnosis")
+    ]
     for added in [[], odd[:1] * 30 + odd] if options else [[], odd[:1], odd[1:]]:
         releases.begin()
         Path("data.jsonl").write_text("\n".join(map(json.dumps, added + rows)))

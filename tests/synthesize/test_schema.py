@@ -30,8 +30,28 @@ def surveyed(cell, given=None, seed=0, size=5000):
 @pytest.mark.parametrize(
     "text",
     [
-        *("0", "-12", "0.25", "-0.001", "1,234,567", "$1,200.55", "-$3", "3,5", "1.234,56 €", "12.5%", "9" * 25),
-        *("2021-03-04", "31/12/1969", "12/31/2021", "04.03.2021 17:30", "2021-03-04T05:06:07Z", "04-Mar-2021", "17:30"),
+        *(
+            "0",
+            "-12",
+            "0.25",
+            "-0.001",
+            "1,234,567",
+            "$1,200.55",
+            "-$3",
+            "3,5",
+            "1.234,56 €",
+            "12.5%",
+            "9" * 25,
+        ),
+        *(
+            "2021-03-04",
+            "31/12/1969",
+            "12/31/2021",
+            "04.03.2021 17:30",
+            "2021-03-04T05:06:07Z",
+            "04-Mar-2021",
+            "17:30",
+        ),
     ],
 )
 def test_a_cell_is_written_as_it_was_read(text):
@@ -39,7 +59,9 @@ def test_a_cell_is_written_as_it_was_read(text):
     assert notation.write(notation.read(text)) == text
 
 
-@pytest.mark.parametrize("text", ["", "-", ".", "$", "02139", "1e999", "inf", "1_000", "１２", "2021-02-30", "9" * 5000])
+@pytest.mark.parametrize(
+    "text", ["", "-", ".", "$", "02139", "1e999", "inf", "1_000", "１２", "2021-02-30", "9" * 5000]
+)
 def test_other_cells_are_text(text):
     assert notation_of(text) is None
 
@@ -106,7 +128,9 @@ def test_a_given_schema_decides_the_type_and_bounds_the_values():
     assert surveyed(lambda rng: rng.choice(["10", "20"]), Given())[0].categories.keys() == {"10", "20"}
     for size in (5, 5000):
         limits = Given(notation=Number(), limits=(17, 90))
-        assert set(map(int, surveyed(lambda rng: rng.randint(17, 90), limits, size=size)[2])) <= set(range(17, 91))
+        assert set(map(int, surveyed(lambda rng: rng.randint(17, 90), limits, size=size)[2])) <= set(
+            range(17, 91)
+        )
     assert Date().write(10**9) == "9999-12-31"
 
 

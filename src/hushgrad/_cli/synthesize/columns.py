@@ -4,7 +4,7 @@ import bisect
 import random
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
 from hushgrad._cli.files import is_missing
@@ -32,7 +32,7 @@ class Column:
     name: str
     categories: dict[str, int]  # with their noised counts
     notation: Notation | None = None
-    bins: Sequence[Sequence[Span]] = ()
+    bins: list[list[Span]] = field(default_factory=list)
 
     @property
     def counts(self) -> list[int]:

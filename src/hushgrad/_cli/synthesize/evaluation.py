@@ -27,8 +27,7 @@ def evaluate_copy(
     page_path: Path | None,
 ) -> None:
     """Print the scores, and write the page with the plots."""
-    for package in ("sklearn", "matplotlib"):
-        require(package, extra="finetune", purpose="Evaluating synthetic data")
+    require("matplotlib", extra="finetune", purpose="Evaluating synthetic data")
     run, page_path = output.finished_run(folder), page.checked_path(page_path, folder)
     text = None if run["task"] == "table" else run["columns"]["text"]
     notations: dict[str, Notation | None] = (

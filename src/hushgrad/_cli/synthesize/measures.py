@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from hushgrad._cli.files import is_missing
 from hushgrad._cli.synthesize.columns import OTHER
 from hushgrad._cli.synthesize.notation import Notation
+from hushgrad._core.extras import require
 
 Frame: TypeAlias = Mapping[str, Sequence[str]]  # each column's cells
 Codes: TypeAlias = Mapping[str, NDArray[np.int64]]
@@ -87,9 +88,9 @@ def distance(one: Codes, other: Codes, *names: str) -> float:
 
 def table_score(train: Frame, test: Frame, scales: Mapping[str, Scale], target: str) -> tuple[str, float]:
     """The name and the value of the score on `test` of gradient boosting that learns the `target` from `train`."""
-    from sklearn import ensemble, metrics
+    ensemble, metrics = _sklearn("ensemble"), _sklearn("metrics")
 
-    def inputs(frame: Frame) -> NDArray[np.float64]:
+    def inputs(frame: Frame) -> Any:
         parts = [
             scales[name].features(frame[name])[not scales[name].notation] for name in scales if name != target
         ]
@@ -117,12 +118,14 @@ def table_score(train: Frame, test: Frame, scales: Mapping[str, Scale], target: 
 
 def text_score(train: Frame, test: Frame, text: str, label: str) -> float:
     """The accuracy on `test` of logistic regression on the TF-IDF weights of words and pairs of words."""
-    from sklearn.feature_extraction.text import TfidfVectorizer
-    from sklearn.linear_model import LogisticRegression
-
-    words = TfidfVectorizer(ngram_range=(1, 2), sublinear_tf=True, token_pattern=r"[^\W_]+|\S")
-    model = LogisticRegression(C=10, max_iter=300).fit(words.fit_transform(train[text]), train[label])
+    features, linear = _sklearn("feature_extraction.text"), _sklearn("linear_model")
+    words = features.TfidfVectorizer(ngram_range=(1, 2), sublinear_tf=True, token_pattern=r"[^\W_]+|\S")
+    model = linear.LogisticRegression(C=10, max_iter=300).fit(words.fit_transform(train[text]), train[label])
     return float(model.score(words.transform(test[text]), test[label]))
+
+
+def _sklearn(module: str) -> Any:
+    return require(f"sklearn.{module}", extra="finetune", purpose="Evaluating synthetic data")
 
 
 def copied_share(frame: Frame, train: Frame, notations: Mapping[str, Notation | None]) -> float:

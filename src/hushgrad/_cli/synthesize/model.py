@@ -107,7 +107,7 @@ class _Predictor(nn.Module):
             self.to_hidden = nn.Parameter(0.5 * torch.randn(hidden, size, generator=generator))
         places = torch.linspace(0, 1, len(column.bins))
         near = torch.exp(-(((places[:, None] - places) / _REACH) ** 2))
-        kernel = torch.block_diag(torch.eye(len(column.categories)), near)  # type: ignore[no-untyped-call]
+        kernel = torch.block_diag(torch.eye(len(column.categories)), near)
         values, vectors = torch.linalg.eigh(_APART * torch.eye(size) + (1 - _APART) * kernel)
         basis = vectors * values.sqrt() @ vectors.T
         # A rare code is seen seldom, and so gets a longer feature.

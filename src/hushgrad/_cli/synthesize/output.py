@@ -10,10 +10,11 @@ from typing import Any
 import torch
 
 from hushgrad._cli.files import write_rows
+from hushgrad._cli.job_options import JobOptions
 from hushgrad._cli.jobs import Choice, Folder, spent
 from hushgrad._cli.synthesize.columns import Column
 from hushgrad._cli.synthesize.model import TableModel
-from hushgrad._cli.synthesize.options import RUN_FILE, SYNTHETIC, Options
+from hushgrad._cli.synthesize.options import RUN_FILE, SYNTHETIC
 from hushgrad._core import notes
 from hushgrad._core.errors import SettingError
 from hushgrad._privacy.mechanisms import new_secret
@@ -59,7 +60,7 @@ def finished_run(path: Path) -> dict[str, Any]:
 
 
 def finish(
-    options: Options,
+    options: JobOptions,
     report: Report,
     names: Sequence[str],
     rows: Callable[[random.Random], Iterator[dict[str, str]]],

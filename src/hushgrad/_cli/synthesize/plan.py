@@ -92,5 +92,5 @@ class Settings:
             batch_size,
             options.epochs or _STEPS * batch_size / size,
             options.learning_rate or round(0.06 * min(signal / 400, 2) ** 0.3, 4),
-            round(0.4 * max(width, 4), 1),
+            round(1.2 + width / 3, 1),
         )

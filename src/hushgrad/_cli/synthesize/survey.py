@@ -48,27 +48,31 @@ def survey(
     """Describe a column, or raise `LeftOut`. `cells` has one for each unit of privacy."""
     texts = Counter(cells)
     if given and given.values:
-        values = [*given.values, ""]
-        counts = tally(texts, lambda text: text if text in given.values else "")
-        *noised, missing = budget.counts([counts[value] for value in values], 1.0)
-        least = math.ceil(budget.std(1.0) / 4) or 1
-        categories = {value: max(count, least) for value, count in zip(given.values, noised, strict=True)}
-        return Column(name, categories | ({"": missing} if missing > _CLEAR * budget.std(1.0) else {}))
+        return Column(name, _given_categories(texts, given.values, budget))
     notation = given.notation if given else _notation(texts, budget)
     if not notation:
-        common = budget.common(texts, budget.share_left - _RARE)
-        return _checked(Column(name, _categories(texts, common, budget)))
+        return _checked(
+            Column(name, _categories(texts, budget.common(texts, budget.share_left - _RARE), budget))
+        )
     ticks = {text: notation.read(text) for text in texts}
-    values = tally(texts, lambda text: text if ticks[text] is None else ticks[text])
+    numbers = tally(texts, ticks.get)
+    words = Counter({text: count for text, count in texts.items() if ticks[text] is None})
+    values: dict[str | int, int] = dict([*numbers.items(), *words.items()])
     common = budget.common(values, _SPIKES)
-    numbers = Counter({value: count for value, count in values.items() if isinstance(value, int)})
     spikes = [value for value in common if isinstance(value, int)]
     spans = find_spans(numbers, spikes, given.limits if given else None, budget)
     if spans and not given and notation == Number() and _is_id(numbers, spans, budget):
         raise LeftOut("its numbers do not repeat, as with ids")
-    words = Counter({text: count for text, count in texts.items() if ticks[text] is None})
     categories = _categories(words, {text: n for text, n in common.items() if isinstance(text, str)}, budget)
     return _checked(Column(name, categories, notation if spans else None, binned(spans, most_bins)))
+
+
+def _given_categories(texts: Counter[str], values: Sequence[str], budget: Histograms) -> dict[str, int]:
+    """All the public `values`, each with a count above zero; and "" if some cells clearly are missing."""
+    counts, std = tally(texts, lambda text: text if text in values else ""), budget.std(1.0)
+    *noised, missing = budget.counts([counts[value] for value in (*values, "")], 1.0)
+    categories = {value: max(count, 1, round(std / 4)) for value, count in zip(values, noised, strict=True)}
+    return categories | ({"": missing} if missing > _CLEAR * std else {})
 
 
 def _notation(texts: Counter[str], budget: Histograms) -> Notation | None:
