@@ -35,6 +35,7 @@ _TRIES = 5  # for a text that is not empty
 def synthesize_texts(options: Options, examples: Examples) -> bool:
     """Tune the language model, and draw texts from it. Return False if SIGTERM has stopped the run early."""
     tuning: Any = {field.name: getattr(options, field.name, None) for field in fields(finetune.Options)}
+    tuning |= dict.fromkeys(("learn_prompts", "head_only", "whole_model", "recompute"), False)
     with joined(options.layout) as processes:
         completions = replace(examples, task="completion")
         setup = Setup(
