@@ -42,7 +42,12 @@ class Setup:
     task: Any
 
     def __init__(
-        self, options: Options, train: Examples, held_out: Examples | None, processes: Processes
+        self,
+        options: Options,
+        train: Examples,
+        held_out: Examples | None,
+        processes: Processes,
+        plan_of: Callable[..., Plan] = Plan.of,
     ) -> None:
         name, device = model_name(options), processes.device
         self.processes = processes
@@ -54,7 +59,7 @@ class Setup:
             # On a CPU, the fused attention's backward pass is slow in bf16.
             eager = {"attn_implementation": "eager"} if bf16 and device.type == "cpu" else {}
             model = models.load(name, kind.auto_model, options.bits, device, **eager)
-            self.plan = plan = Plan.of(options, train, kind, model, processes)
+            self.plan = plan = plan_of(options, train, kind, model, processes)
             checked_description(plan.description())
             max_length = models.longest(model, tokenizer, options.max_length)
             self.identity = plan.identity(max_length)

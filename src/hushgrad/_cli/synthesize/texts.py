@@ -1,35 +1,28 @@
 """`hushgrad synthesize` for labelled text: `finetune`'s run, with each text as the completion of its label."""
 
 import math
-import random
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
-
-from tqdm.auto import trange
 
 from hushgrad._cli import finetune
 from hushgrad._cli.files import Examples, InputError
-from hushgrad._cli.finetune import labels, models
+from hushgrad._cli.finetune import labels
 from hushgrad._cli.finetune.plan import Plan
 from hushgrad._cli.finetune.run import ModelRun, Setup
-from hushgrad._cli.finetune.sampler import Sampler
 from hushgrad._cli.finetune.settings import settle
 from hushgrad._cli.finetune.tasks import Classification, Encoded, Task
-from hushgrad._cli.jobs import Choice, Job, Processes, drawn_once, joined, local_device, some
+from hushgrad._cli.jobs import Choice, Job, Processes, drawn_once, joined, some
 from hushgrad._cli.synthesize import output
+from hushgrad._cli.synthesize.guidance import prompts_for, text_rows
 from hushgrad._cli.synthesize.options import Options
 from hushgrad._cli.synthesize.plan import whole_noise
 from hushgrad._core.errors import SettingError
 from hushgrad._privacy.mechanisms import Histograms, Keys, label_counts
-from hushgrad._torch.randomness import seeded
 
 _TASK = "synthetic labelled text"
 _COUNT_SHARE = 0.02  # of σ⁻²
-_TRIES = 5  # for a text that is not empty
 
 
 def synthesize_texts(options: Options, examples: Examples) -> bool:
@@ -139,44 +132,3 @@ def _draw(
     counts = Histograms(noise, 0.0, keys, number=1).counts([votes[label] for label in choice.labels], 1.0)
     noised = {label: max(count, 1) for label, count in zip(choice.labels, counts, strict=True)}
     return replace(choice, labels=[]).stored() | {"label_counts": noised}
-
-
-def prompts_for(counts: dict[str, int]) -> dict[str, str]:
-    """Each label's prompt. A language model knows "lost card" better than "lost_card"."""
-    words = {label: label.replace("_", " ") for label in counts}
-    is_clear = len(set(words.values())) == len(words)
-    return {label: f"Topic: {words[label] if is_clear else label}\nText:" for label in counts}
-
-
-def text_rows(
-    folder: Path,
-    run: dict[str, Any],
-    count: int,
-    rng: random.Random,
-    *,
-    max_new_tokens: int | None = None,
-    temperature: float = 1.0,
-    top_p: float = 1.0,
-    batch_size: int = 32,
-) -> Iterator[dict[str, str]]:
-    """Draw `count` labels by their noised counts, and a text for each from the model in `folder`."""
-    device, counts, names = local_device(), run["label_counts"], run["columns"]
-    model, tokenizer = (
-        models.for_inference(str(folder), models.CAUSAL, device),
-        models.load_tokenizer(str(folder), True),
-    )
-    sampler = Sampler(model, tokenizer, max_new_tokens or run["max_length"], temperature, top_p)
-    prompts = {label: sampler.prompt(prompt) for label, prompt in prompts_for(counts).items()}
-    for start in trange(0, count, batch_size, unit="batch", disable=None):
-        drawn = rng.choices(list(counts), list(counts.values()), k=min(batch_size, count - start))
-        texts = [""] * len(drawn)
-        with seeded(rng.getrandbits(63), device):
-            for _ in range(_TRIES):
-                empty = [at for at, text in enumerate(texts) if not text]
-                for at, text in zip(
-                    empty, sampler.answers([prompts[drawn[at]] for at in empty]), strict=True
-                ):
-                    texts[at] = text.strip()
-        yield from (
-            {names["text"]: text, names["label"]: label} for text, label in zip(texts, drawn, strict=True)
-        )

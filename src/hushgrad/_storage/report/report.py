@@ -198,7 +198,8 @@ class Report:
             "python_values": self._independence == "assumed",
             "given_labels": plan.selection
             and not plan.selection.label_noise
-            and task.startswith("classification"),
+            and task.startswith(("classification", "synthetic labelled")),
+            "given_columns": task.startswith("synthetic"),
             "given_range": plan.selection and task == "regression",
             "other_data": plan.on_other_data,
             "earlier": plan.earlier,

@@ -35,6 +35,10 @@ ASSUMPTIONS: Statements = {
         "given_range",
         "The range of the values was known beforehand, and not read off this data.",
     ),
+    "given_columns": (
+        "given_columns",
+        "The names of the columns, and any schema that was given, were known beforehand, and not read off this data.",
+    ),
     "other_data": (
         "other_data",
         "The starting model comes from private training on other data, which the curator states has no one in "

@@ -93,14 +93,20 @@ def _rows(report: Mapping[str, Any], unit: str) -> dict[str, str]:
         )
     selection = report["selection"] and Selection(**report["selection"])
     counted = f", counted with noise, which spent ε = {selection.size_epsilon:.3g}" if selection else ""
-    before_steps = {}
-    if selection and selection.label_noise:
+    before_steps, task = {}, (report["description"] or {}).get("task", "")
+    if selection and task == "synthetic table":
+        before_steps["Types, categories and ranges"] = (
+            f"found from histograms, which count within ε as one Gaussian release with σ = {selection.label_noise:.4g}, "
+            f"and take {selection.label_delta:.3g} of δ"
+        )
+    elif selection and selection.label_noise:
         before_steps["Label names"] = (
             f"selected within ε and δ: those whose noised count passed {selection.threshold:.0f}"
         )
     if selection and selection.head_noise:
+        example = "the labels' counts" if task.startswith("synthetic") else "the features' mean"
         before_steps["Before the steps"] = (
-            f"sums over the whole dataset, such as the features' mean, which count within ε as one Gaussian release "
+            f"sums over the whole dataset, such as {example}, which count within ε as one Gaussian release "
             f"with σ = {selection.head_noise:.4g}"
         )
     if abandoned := sum(end - start for start, end, *_ in report["abandoned"].values()):
