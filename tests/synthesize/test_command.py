@@ -69,7 +69,7 @@ def test_generate_draws_more_rows_from_the_published_files_alone(hushgrad, copy)
         assert hushgrad(f"generate --model out --samples 9000 --seed 1 --output {name}.csv")[0] == 0
     rows = read_csv("one.csv")
     assert rows == read_csv("two.csv") and len(rows) == 9000 and share_ill(rows, old=True) > 0.75
-    assert "no --temperature" in hushgrad("generate --model out --temperature 0.5 --output three.csv")[2]
+    assert "Leave that out" in hushgrad("generate --model out --temperature 0.5 --output three.csv")[2]
     assert "hushgrad generate --model out" in hushgrad(TABLE)[2]
     Path("out/model.safetensors").write_bytes(b"cut short")
     assert "model.safetensors is damaged" in hushgrad("generate --model out --output three.csv")[2]

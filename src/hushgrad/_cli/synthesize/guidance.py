@@ -64,9 +64,7 @@ def _continued(
     unfinished, cache = texts, None
     while unfinished and mask.shape[1] < max_length:
         positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
-        found = model(
-            input_ids=ids, attention_mask=mask, position_ids=positions, past_key_values=cache, use_cache=True
-        )
+        found = model(input_ids=ids, attention_mask=mask, position_ids=positions, cache=cache, use_cache=True)
         wanted, unwanted = found.logits[:, -1].float().chunk(2)
         if cache is None:  # no text is empty
             wanted[:, end] = -math.inf
@@ -76,7 +74,7 @@ def _continued(
         for text, token in zip(unfinished, tokens[:, 0].tolist(), strict=True):
             text.append(token)
         unfinished, ids = [text for text in unfinished if text[-1] != end], tokens.repeat(2, 1)
-        kept, cache = (ids[:, 0] != end).nonzero()[:, 0], found.past_key_values
+        kept, cache = (ids[:, 0] != end).nonzero()[:, 0], found.cache
         cache.reorder_cache(kept)
         ids, mask = ids[kept], torch.cat([mask, torch.ones_like(ids)], 1)[kept]
     return texts

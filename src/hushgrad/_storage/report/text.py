@@ -96,8 +96,8 @@ def _rows(report: Mapping[str, Any], unit: str) -> dict[str, str]:
     before_steps, task = {}, (report["description"] or {}).get("task", "")
     if selection and task == "synthetic table":
         before_steps["Types, categories and ranges"] = (
-            f"found from histograms, which count within ε as one Gaussian release with σ = {selection.label_noise:.4g}, "
-            f"and take {selection.label_delta:.3g} of δ"
+            f"found from histograms, which count within ε as one Gaussian release with "
+            f"σ = {selection.label_noise:.4g}, and take {selection.label_delta:.3g} of δ"
         )
     elif selection and selection.label_noise:
         before_steps["Label names"] = (
