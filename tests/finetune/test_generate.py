@@ -51,6 +51,14 @@ def test_a_text_model_writes_texts(hushgrad, tmp_path):
     assert [list(sample) for sample in lines(tmp_path / "a.jsonl")] == [["text"]] * 3
 
 
+def test_each_sample_of_a_model_without_privacy_says_so(hushgrad, tmp_path):
+    assert hushgrad(f"{CHAT} {QUICK} --data text.jsonl --epsilon inf")[0] == 0
+    (tmp_path / "asked.csv").write_text("prompt,privacy\nh h h h h h h,mine\n")
+    out = hushgrad("generate --model out --prompts asked.csv --output a.jsonl --max-new-tokens 2")[1]
+    [sample] = lines(tmp_path / "a.jsonl")
+    assert "NOT PRIVATE" in out and (sample["given_privacy"], sample["privacy"]) == ("mine", "NOT PRIVATE")
+
+
 def test_the_prompts_other_columns_are_kept_unless_they_are_private(hushgrad, tmp_path):
     rows = [{"prompt": "a", "completion": " b", "note": f"note {n}", "pin": 900 + n} for n in range(40)]
     (tmp_path / "train.jsonl").write_text("\n".join(map(json.dumps, rows)))

@@ -16,6 +16,8 @@ from support.paths import paths
 from hushgrad._cli.files import InputError, read_examples
 from hushgrad._cli.finetune.tasks.entities import Entities, spans
 from hushgrad._cli.finetune.tasks.metrics import Matches, rouge
+from hushgrad._cli.finetune.tasks.seq2seq import Seq2Seq
+from hushgrad._training.language_models import TokenLosses
 
 HELD_OUT = SAID[100:112]
 TRAIN = "finetune --data train.jsonl --output out --epsilon inf --precision fp32 --seed 0"
@@ -62,6 +64,18 @@ def test_pairs_of_sentences_get_a_head_and_then_adapters(hushgrad, runs):
     assert "trained on pairs of texts" in hushgrad("predict --model out --data text.jsonl --output a.csv")[2]
 
 
+def test_a_prediction_does_not_depend_on_the_other_rows_lengths(hushgrad):
+    """ConvBERT's convolutions read the padding."""
+    model = tiny("convbert", "AutoModelForSequenceClassification", embedding_size=16, initializer_range=0.5)
+    save(model, "convbert")
+    assert hushgrad("predict --model convbert --data text.jsonl --output said.jsonl")[0] == 0
+    rows = list(map(json.loads, Path("said.jsonl").read_text().splitlines()))[:20]
+    alone = [model(torch.tensor([chats.tokenizer().encode(row["text"])])).logits.softmax(1) for row in rows]
+    assert [row["probability"] for row in rows] == pytest.approx(
+        [one.max().item() for one in alone], abs=1e-3
+    )
+
+
 def test_entities(hushgrad, runs):
     found, rows = trained(hushgrad, "entities", "--model bert --batch-size 30 --epochs 6 --learning-rate 0.1")
     assert float(found["entity F1"]) > 90 and paths(runs[0]).looped == 0
@@ -96,6 +110,31 @@ def test_summaries_by_an_encoder_decoder(hushgrad, runs):
     assert float(found["loss"]) == pytest.approx(torch.stack(losses).mean().item(), abs=1e-3)
     assert "Use hushgrad predict" in hushgrad("generate --model out --output a.jsonl")[2]
     assert "is an encoder-decoder" in hushgrad(f"{CHAT} --model t5 --output other")[2]
+
+
+def encoder_decoder(family):
+    if family == "t5":
+        return tiny(family, "AutoModelForSeq2SeqLM")
+    if family == "bert":
+        config = transformers.EncoderDecoderConfig.from_encoder_decoder_configs(
+            tiny("bert").config, tiny("bert").config, decoder_start_token_id=3, pad_token_id=0
+        )
+        return transformers.EncoderDecoderModel(config).eval()
+    sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 24}
+    sides = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in sizes.items()}
+    return tiny(family, "AutoModelForSeq2SeqLM", **sides, decoder_start_token_id=2, init_std=0.2)
+
+
+@pytest.mark.parametrize("family", ["t5", "bart", "mbart", "marian", "m2m_100", "bert"])
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_padded_rows_loss_is_the_encoder_decoders_own(family):
+    """The task makes the decoder's inputs, which a model makes for itself only when it is given labels."""
+    model = encoder_decoder(family)
+    task = Seq2Seq(chats.tokenizer(), 16, config=model.config, token_losses=TokenLosses.of(model))
+    items = [task.item({"prompt": a, "completion": b})[0] for a, b, _ in SAID[:6]]
+    own = [model(**task.collate([item])).loss for item in items]
+    assert len(set(map(task.shape, items))) > 2
+    torch.testing.assert_close(task.loss(model, task.collate(items)), torch.stack(own))
 
 
 @pytest.mark.parametrize("options", ["--head-only", pytest.param("--epochs 2", marks=pytest.mark.heavy)])

@@ -58,9 +58,11 @@ def generate(options: Sampling, prompts: Examples | None) -> None:
     model = models.for_inference(options.model, models.CAUSAL, device)
     sampler = Sampler(model, tokenizer, options.max_new_tokens, options.temperature, options.top_p)
     is_chat = run["chat_template"] if run else bool(tokenizer.chat_template)
+    # Samples travel without the model's report, and may repeat the data.
+    mark = {"privacy": "NOT PRIVATE"} if run and math.isinf(float(run["epsilon"])) else {}
     if prompts:
         columns = ["messages"] if is_chat or prompts.has_chats else ["prompt", "completion"]
-        requests = list(_requests(sampler, prompts, is_chat, columns))
+        requests = list(_requests(sampler, prompts, is_chat, [*columns, *mark]))
     else:
         columns = ["messages" if is_chat else "text"]
         requests = [
@@ -74,13 +76,13 @@ def generate(options: Sampling, prompts: Examples | None) -> None:
     def samples() -> Iterator[dict[str, Any]]:
         with tqdm(total=each * len(requests), unit="sample") as bar:
             while batch := list(itertools.islice(waiting, options.batch_size)):
-                yield from _samples(sampler, batch)
+                yield from (sample | mark for sample in _samples(sampler, batch))
                 bar.update(len(batch))
 
     with seeded(secrets.randbits(63) if options.seed is None else options.seed % 2**63, device):
-        count = write_rows(options.output, [*requests[0].copied, *columns], samples())
+        count = write_rows(options.output, [*requests[0].copied, *columns, *mark], samples())
     print(f"wrote {count:,} samples to {options.output}")
-    if run and math.isinf(float(run["epsilon"])):
+    if mark:
         print("They are NOT PRIVATE: the model was trained with --epsilon inf.")
 
 

@@ -17,7 +17,6 @@ from hushgrad._distributed import Ranks
 from hushgrad._training.language_models import TokenLosses
 
 _MOSTLY = 0.9  # short texts may repeat by chance, but not this share of them
-_PADDED = 32  # rows whose lengths differ by fewer tokens may share a batch
 
 
 @dataclass(frozen=True)
@@ -130,7 +129,11 @@ def _ready(options: Scoring, examples: Examples, run: dict[str, Any] | None) -> 
     task = kind(tokenizer, max_length, labels, bool(run and run["learn_prompts"]), False, config)
     task = task if has_labels else replace(task, token_losses=TokenLosses.of(model))
     encoded = task.encode(examples)
-    shapes = [tuple(length // _PADDED for length in task.shape(item)) for item in encoded.items]
+    # Padding changes the outputs of some encoders, such as FNet and ConvBERT, and a head was fitted without any.
+    shapes = list(map(task.shape, encoded.items))
+    if not has_labels:  # a language model's rows share a batch with those that are nearest in length
+        places = {at: place for place, at in enumerate(sorted(range(len(shapes)), key=shapes.__getitem__))}
+        shapes = [(places[at] // options.batch_size,) for at in range(len(shapes))]
     each = Processes(device, Ranks(None), None).each
     return (
         task,

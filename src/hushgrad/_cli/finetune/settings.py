@@ -14,7 +14,7 @@ HEAD_STEPS = 40
 # Of σ⁻²: for the centre of the features, and for that and the head together where other weights are trained next.
 CENTRE_SHARE, HEAD_SHARE = 0.02, 0.1
 _FEWEST_STEPS = 50  # in two dozen, a new head may not learn at all
-_ROWS_FOR_ADAPTERS = 1500  # for each label, in units of the noise on one count that took the whole budget
+_ROWS_FOR_ADAPTERS = 700  # for each label, in units of the noise on one count that took the whole budget
 
 # Whether a head is fitted to frozen features: as the whole run, before the other weights, or not at all.
 HeadStage: TypeAlias = Literal["only", "first"] | None
