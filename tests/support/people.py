@@ -15,7 +15,7 @@ def patients(count, seed=0):
         rows.append(
             {
                 "id": 1000 + number,
-                "name": f"Person {rng.getrandbits(40):x}",
+                "note": f"Ask for {rng.getrandbits(40):x}",
                 "Ward": rng.choice(["North", "=South()", "<b>East</b>", "NA"]),
                 "age": age,
                 "fee": "0.00" if rng.random() < 0.7 else f"{rng.lognormvariate(5, 0.5):.2f}",

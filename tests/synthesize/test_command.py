@@ -88,6 +88,7 @@ def test_evaluate_compares_with_held_out_rows_and_finds_copies(hushgrad, copy):
     synthetic, real, unrelated = map(float, re.search(r"AUC for 'ill'(.*)", out)[1].split())
     assert status == 0 and synthetic > 0.8 and real > 0.8 and unrelated < 0.65
     assert "0.00% of the synthetic" in out or float(re.search(r"([\d.]+)% of the synthetic", out)[1]) < 3
+    assert float(re.search(r"single columns +(\S+)", out)[1]) < 0.06  # '=South() is =South()
     page = Path("out-evaluation.html").read_text("utf-8")
     assert "For the curator only" in page and page.count("<img") == 2 and "<b>East" not in page
 
@@ -99,7 +100,7 @@ def test_evaluate_compares_with_held_out_rows_and_finds_copies(hushgrad, copy):
         f"--data {copy.parent / 'data.csv'}": "holds the training rows",
         "--data held.csv --page out/page.html": "is for publishing",
         "--data held.csv --page held.csv": "is not a page",
-        "--data held.csv --label-column name": "is not among",
+        "--data held.csv --label-column note": "is not among",
         "--data labels.jsonl": "has no column 'Ward'",
         "--data dotted.csv": "none of the synthetic values",
     }.items():
@@ -109,7 +110,22 @@ def test_evaluate_compares_with_held_out_rows_and_finds_copies(hushgrad, copy):
 def test_the_plan_says_what_is_left_out_and_a_dry_run_writes_nothing(hushgrad):
     status, out, _ = hushgrad(f"{TABLE} --dry-run")
     assert status == 0 and not Path("out").exists() and "'seen on': dates from" in out
-    assert re.fullmatch(r"'id' \(.*ids\), 'name' \(.*free text.*\)", fields(out)["left out"])
+    assert re.fullmatch(r"'id' \(.*named like.*\), 'note' \(.*free text.*\)", fields(out)["left out"])
+
+
+def test_names_and_ids_that_repeat_are_left_out_unless_the_schema_has_them(hushgrad):
+    named = ["patientId", "First Name", "EMAIL", "shop_name"]
+    write_csv("data.csv", [dict.fromkeys([*named, "paid"], "ab"[n % 2]) for n in range(400)])
+    Path("schema.json").write_text('{"shop_name": {"type": "category"}}')
+    plan = fields(hushgrad(f"{TABLE} --schema schema.json --dry-run")[1])
+    assert re.findall("'(.*?)'", plan["left out"]) == named[:3]
+
+
+def test_too_many_categories_are_refused(hushgrad):
+    write_csv("data.csv", [dict.fromkeys("abcdef", 0)] * 400)
+    column = {"type": "category", "values": list(range(1000))}
+    Path("schema.json").write_text(json.dumps(dict.fromkeys("abcdef", column)))
+    assert "the most is 5,000" in hushgrad(f"{TABLE} --schema schema.json")[2] and not Path("out").exists()
 
 
 def test_a_stopped_run_resumes_with_its_schema_to_the_same_rows(hushgrad, monkeypatch, runs):
@@ -148,7 +164,8 @@ def test_rows_of_json_take_a_schema_and_a_list_of_columns(hushgrad):
     ("options", "content", "cause"),
     [
         ("--epsilon 0.1", "", "too small for --epsilon 0.1"),
-        ("--columns id name", "", "no usable column"),
+        ("--columns id note", "", "no usable column"),
+        ("--columns id", "", "no usable column"),
         ("--columns agee", "", "no column 'agee'"),
         ("--person-column Ward", "", "names no person"),
         ("--labels a b", "", "Add --model"),
@@ -176,7 +193,9 @@ def test_bad_input_gets_one_line_and_nothing_is_written(hushgrad, options, conte
     assert status == 2 and cause in err and len(err.splitlines()) == 1 and not Path("out").exists()
 
 
-def test_the_function_refuses_an_unknown_option():
+def test_the_function_refuses_an_unknown_option_and_rows_in_memory():
+    with pytest.raises(library.HushgradError, match="path of a file"):
+        library.synthesize(patients(3), epsilon=1, output="out")
     with pytest.raises(library.HushgradError, match="--colour"):
         library.synthesize("data.csv", epsilon=1, output="out", columns=["age", "ill"], colour="red")
 
@@ -193,7 +212,7 @@ def test_labelled_text_is_drawn_by_the_noised_counts_and_is_judged(hushgrad, run
     assert status == 0 and list(drawn[0]) == ["Label", "Text"] and len(drawn) == 96 and "'note'" in out
     assert 12 < sum(row["Label"] == "very_bad" for row in drawn) < 38 and all(row["Text"] for row in drawn)
     assert runs[0].setup.encoded.rows[0] == {"prompt": "Topic: very bad\nText:", "completion": " a b"}
-    assert hushgrad("generate --model out --samples 3 --max-new-tokens 4 --output more.csv")[0] == 0
+    assert hushgrad("generate --model out --samples 3 --output more.csv")[0] == 0
     assert [list(row) for row in read_csv("more.csv")] == [["Label", "Text"]] * 3
     write_csv(
         "out/synthetic.csv", [{"Label": label, "Text": "z"} for label in ("good", "very_bad", "very_bad")]

@@ -19,7 +19,7 @@ from hushgrad._privacy.mechanisms import Histograms, Selection
 ROWS = patients(600)
 ODD = {
     "id": 7,
-    "name": "Zed",
+    "note": "Zed",
     "Ward": "Rare",
     "age": -3.14159,
     "fee": "9e20",

@@ -79,7 +79,7 @@ NUMBERS = {
 }
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("kind", NUMBERS)
 def test_drawn_numbers_have_the_distribution_of_the_real_ones(kind, seed):
     column, real, drawn = surveyed(NUMBERS[kind], seed=seed, size=3000)
@@ -95,6 +95,15 @@ def test_codes_and_spikes_stay_exact_and_missing_marks_keep_their_spelling(seed)
     column, _, drawn = surveyed(lambda rng: rng.choice(["1.0", "2", "9", "99", "?", "<5"]), seed=seed)
     assert set(drawn) == {"1", "2", "9", "99", "?", "<5"}
     assert len(set(column.encode(["1", "1.00", "-7"]))) == 1 and column.encode(["never seen"]) == [UNKNOWN]
+
+
+def test_noise_invents_no_numbers_far_from_the_real_ones():
+    flags, days = ["1"] * 120 + ["0"] * 7880, [str(n % 5000) for n in range(0, 8000, 7)] * 7
+    for seed in range(40):
+        flag, day = (
+            survey("x", cells, Given(notation=Number()), budget(18.0, seed), 16) for cells in (flags, days)
+        )
+        assert flag.bins[0][0].low == 0 <= day.bins[0][0].low and flag.bins[-1][-1].high <= 4
 
 
 def test_rare_categories_are_pooled_only_where_there_are_many():

@@ -11,6 +11,7 @@ from hushgrad._cli.arguments import Parser, add_command, count, options_of, posi
 from hushgrad._cli.files import ROLES
 from hushgrad._cli.job_options import add_job_options
 from hushgrad._cli.synthesize import SYNTHETIC, Options, read_cells, read_labelled
+from hushgrad._core.errors import SettingError
 
 
 def add_commands(commands: Any) -> None:
@@ -85,6 +86,10 @@ def synthesize(
     Raises:
         HushgradError: on bad input or an unknown option, before any ε is spent.
     """
+    if not isinstance(data, str | os.PathLike):
+        raise SettingError(
+            f"data must be the path of a file, and is a {type(data).__name__}. Save it as CSV."
+        )
     parser = Parser(prog="hushgrad synthesize", allow_abbrev=False)
     _add_options(parser)
     words = []

@@ -9,10 +9,8 @@ from torch.nn import functional
 from hushgrad._cli.synthesize.columns import UNKNOWN, Column
 
 _HIDDEN_SCALE, _TO_COUNTS = 0.6, 0.6
-_APART, _REACH = (
-    0.3,
-    0.3,
-)  # the share of a bin's variance that is its alone, and how far along the rest is shared
+# The share of a bin's variance that is its alone, and how far along the column the rest is shared.
+_APART, _REACH = 0.3, 0.3
 
 
 class TableModel(nn.Module):

@@ -17,9 +17,9 @@ def generate_rows(args: argparse.Namespace) -> None:
     folder, rng = Path(args.model), random.Random(args.seed)
     run = output.finished_run(folder)
     count = args.samples or run["rows"]
-    if args.prompts or (args.temperature, args.top_p) != (1, 1):
+    if args.prompts or (args.max_new_tokens, args.temperature, args.top_p) != (128, 1, 1):
         raise SettingError(
-            "The output of synthesize takes no --prompts, --temperature or --top-p. Leave that out."
+            "The output of synthesize takes no --prompts, --max-new-tokens, --temperature or --top-p. Leave that out."
         )
     check_output(args.output)
     if run["task"] == "table":

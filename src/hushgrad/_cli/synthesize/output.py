@@ -68,9 +68,8 @@ def finish(
     """Write the synthetic file, once the model and the report are there. It marks the run as finished."""
     folder = options.output
     # The path stays on this machine, for `evaluate`.
-    notes.write(
-        "tables", _name(folder), {"path": os.path.abspath(options.data), "encoding": options.encoding}
-    )
+    note = {"format": 1, "path": os.path.abspath(options.data), "encoding": options.encoding}
+    notes.write("tables", _name(folder), note)
     if not (file := folder / SYNTHETIC).exists():
         write_rows(file, names, rows(random.Random(new_secret(options.seed, " for rows"))))
     print(f"wrote {file}: {spent(report)}")

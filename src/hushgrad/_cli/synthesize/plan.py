@@ -9,12 +9,13 @@ from hushgrad._cli.job_options import JobOptions
 from hushgrad._cli.jobs import Choice, some
 from hushgrad._cli.synthesize.options import Options
 from hushgrad._cli.synthesize.reading import Cells
-from hushgrad._cli.synthesize.survey import NOTATION_SHARE, LeftOut, one_row_each, survey
+from hushgrad._cli.synthesize.survey import NOTATION_SHARE, LeftOut, is_identifier, one_row_each, survey
 from hushgrad._privacy.accounting import least_noise
 from hushgrad._privacy.mechanisms import Histograms, Keys
 
 _DELTA_SHARE = 0.1
 _STEPS = 300
+_MOST_CODES = 5000  # the model has a weight for each pair of them
 
 
 def whole_noise(options: JobOptions, size: int) -> float:
@@ -29,6 +30,15 @@ def draw(options: Options, cells: Cells, keys: Keys | None) -> dict[str, Any]:
     unit is in every column, so the schema is charged as one release of multiplier σ, and δ. Both follow from the
     noised size and the header alone, as the accountant needs of everything that is composed with the steps.
     """
+    left_out = {
+        name: "it is named like a name or an id; to copy it, give its type in --schema"
+        for name in cells.columns
+        if is_identifier(name) and name not in cells.schema
+    }
+    cells = replace(
+        cells, columns={name: texts for name, texts in cells.columns.items() if name not in left_out}
+    )
+    _require_usable(options, len(cells.columns), left_out)
     units = one_row_each(list(zip(*cells.columns.values(), strict=True)), cells.owners)
     choice, width = Choice.drawn(options, len(units), [], None, keys), len(cells.columns)
     whole = whole_noise(options, choice.size)
@@ -40,21 +50,30 @@ def draw(options: Options, cells: Cells, keys: Keys | None) -> dict[str, Any]:
         choice = replace(choice, selection=replace(choice.selection, label_noise=noise, label_delta=delta))
     budgets = [Histograms(noise * math.sqrt(width), delta / width, keys, number) for number in range(width)]
     _require_enough(options, len(units), cells, budgets[0])
-    columns, left_out = [], {}
+    columns = []
     for at, (name, budget) in enumerate(zip(cells.columns, budgets, strict=True)):
         try:
             texts = (row[at] for row in units)
             columns.append(survey(name, texts, cells.schema.get(name), budget, 16 if signal < 1000 else 24))
         except LeftOut as reason:
             left_out[name] = str(reason)
-    if not columns:
+    _require_usable(options, len(columns), left_out)
+    if (codes := sum(len(column.counts) for column in columns)) > _MOST_CODES:
         raise InputError(
-            f"{options.data} has no usable column: {left_out_text(left_out)}. Give a table with categories, numbers "
-            "or dates, or a --schema. For labelled text, give a language model with --model."
+            f"{options.data} has {codes:,} categories and bins in all its columns, and the most is {_MOST_CODES:,}. "
+            "Choose fewer with --columns."
         )
     hidden = 0 if signal < 300 else 16 if signal < 1500 else 32
     schema = [column.stored() for column in columns]
     return choice.stored() | {"task": "table", "schema": schema, "left_out": left_out, "hidden": hidden}
+
+
+def _require_usable(options: Options, width: int, left_out: dict[str, str]) -> None:
+    if not width:
+        raise InputError(
+            f"{options.data} has no usable column: {left_out_text(left_out)}. Give a table with categories, numbers "
+            "or dates, or a --schema. For labelled text, give a language model with --model."
+        )
 
 
 def _require_enough(options: Options, size: int, cells: Cells, budget: Histograms) -> None:

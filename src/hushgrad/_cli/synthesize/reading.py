@@ -52,8 +52,9 @@ def read_labelled(options: Options) -> Examples:
 
 
 def read_columns(path: Path, names: Sequence[str], encoding: str | None) -> dict[str, list[str]]:
-    """The named columns of any table."""
-    return _columns(Table.of(path, _rows(path, names, encoding)), names)
+    """The named columns of any table, without the apostrophes that keep cells from being run as formulas."""
+    columns = _columns(Table.of(path, _rows(path, names, encoding)), names)
+    return {name: [text.lstrip("'") for text in texts] for name, texts in columns.items()}
 
 
 def _rows(path: Path, names: Sequence[str], encoding: str | None) -> list[Row]:
@@ -68,7 +69,7 @@ def _spelt(table: Table, name: str) -> str:
     found = (
         [name]
         if name in table.columns
-        else [other for other in table.columns if folded(other) == folded(name)]
+        else [other for other in table.columns if folded(other.lstrip("'")) == folded(name)]
     )
     if len(found) != 1:
         raise InputError(

@@ -13,14 +13,12 @@ from hushgrad._cli.synthesize.columns import Span
 from hushgrad._privacy.mechanisms import Histograms, tally
 
 _POWERS = [4**power for power in range(48)]
-_YEARS = (1900, 2040)
 _GRID = [*(1 - power for power in reversed(_POWERS)), *_POWERS]
+_USUAL_EDGES = (2, 1900, 2040)  # a column of 0 and 1 ends at the first, and years lie between the others
 # Each round's share of the column's budget, and the count that a span needs to be kept, in deviations of the noise.
 _COARSE, _ROUNDS = (0.1, 3.0), ((0.11, 1.0), (0.11, 1.0), (0.2, 2.0))
-_CLEAR, _SPLIT = (
-    2.5,
-    7,
-)  # deviations: a count that stands by itself, and the count that a span is split down to
+# In deviations: a count that stands by itself, and the count that a span is split down to.
+_CLEAR, _SPLIT = 2.5, 7
 _LEAST_STD = 3.0  # where there is less noise, spans of a few numbers would still be no use
 _MOST_PARTS = 64
 
@@ -29,14 +27,17 @@ def find_spans(
     numbers: Counter[int], spikes: Sequence[int], limits: tuple[int, int] | None, budget: Histograms
 ) -> list[Span]:
     """Spans that hold most of the `numbers`, in order and within any public `limits`. Each spike has its own."""
-    edges = {*_GRID, *_YEARS, *spikes, *(spike + 1 for spike in spikes)}
+    edges = {*_GRID, *_USUAL_EDGES, *spikes, *(spike + 1 for spike in spikes)}
     low, high = limits or (_GRID[0], _GRID[-1] - 1)
     edges = {low, high + 1, *(edge for edge in edges if low < edge <= high)}
     share, needed = _COARSE
     spans = _measured(numbers, list(itertools.pairwise(sorted(edges))), share, budget)
-    if not (full := [at for at, span in enumerate(spans) if span.size > needed * _std(share, budget)]):
+    if not (full := {at for at, span in enumerate(spans) if span.size > needed * _std(share, budget)}):
         return [Span(low, high + 1, 1)] if limits else []
-    spans = spans[max(full[0] - 1, 0) : full[-1] + 2]
+    # A tail may go on into the next span, but not below zero.
+    spans = [
+        span for at, span in enumerate(spans) if full & {at - 1, at} or (at + 1 in full and span.high != 0)
+    ]
     for share, needed in _ROUNDS:
         std = _std(share, budget)
         parts = [part for span in spans for part in _parts(span, std)]
@@ -65,12 +66,15 @@ def _parts(span: Span, std: float) -> Iterator[tuple[int, int]]:
 
 
 def _merged(spans: list[Span], std: float, needed: float) -> Iterator[Span]:
-    """Join each run of thin spans, and drop it if it may well be empty."""
-    for is_clear, group in itertools.groupby(spans, lambda span: span.size > _CLEAR * std):
-        run = list(group)
-        if is_clear:
-            yield from run
-        elif (size := sum(span.size for span in run)) > needed * std * math.sqrt(len(run)):
+    """Join each run of thin spans that touch, and drop it if it may well be empty."""
+    runs: list[list[Span]] = []
+    for span in spans:
+        if runs and runs[-1][-1].high == span.low and max(runs[-1][-1].size, span.size) <= _CLEAR * std:
+            runs[-1].append(span)
+        else:
+            runs.append([span])
+    for run in runs:
+        if (size := sum(span.size for span in run)) > needed * std * math.sqrt(len(run)):
             yield Span(run[0].low, run[-1].high, size)
 
 

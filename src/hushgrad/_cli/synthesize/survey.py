@@ -6,6 +6,7 @@ that follows from the cell and from earlier releases. So one more unit moves one
 
 import itertools
 import math
+import re
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -26,10 +27,23 @@ MOST_CATEGORIES = 200
 NOTATION_SHARE, _SPIKES, _REPEATS, _RARE = 0.14, 0.2, 0.04, 0.1
 _CLEAR = 4  # deviations of the noise, for a count that is not taken for zero
 _LONG_ID = 10**7
+# The last word of a column's name, as in "patient_id", "userId" or "First Name".
+_IDENTIFIER = re.compile(
+    r"(^|[\W_]|(?<=[a-z])(?=[A-Z]))"
+    r"(?i:(user)?id|[gu]uid|ssn|mrn|iban|e-?mail|(tele)?phone|address|(first|last|full|sur|nick|user)?name)$"
+)
 
 
 class LeftOut(Exception):
     """A column that cannot be synthesized. The message says why, from released values only."""
+
+
+def is_identifier(name: str) -> bool:
+    """Whether a column's name, which is public, says that it holds names or ids.
+
+    Their counts would not show it: someone with many rows has a common id, and many people share a first name.
+    """
+    return bool(_IDENTIFIER.search(name.strip()))
 
 
 def one_row_each(rows: Sequence[Key], owners: Sequence[str] | None) -> list[Key]:
