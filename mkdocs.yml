@@ -10,6 +10,7 @@ nav:
       - Tasks and their columns: finetuning-tasks.md
       - Evaluating and predicting: evaluating.md
       - Files, chats and samples: data-files.md
+      - Synthetic data: synthetic-data.md
       - Coming from Opacus: opacus.md
       - Hugging Face and TRL: hugging-face.md
       - Examples and recipes: recipes.md

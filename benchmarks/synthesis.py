@@ -1,12 +1,13 @@
-"""Measure `hushgrad synthesize`: on Adult, by itself and beside AIM and MST, and on ten of Banking77's intents.
+"""Measure `hushgrad synthesize`: on Adult, by itself and beside AIM and MST; on any table; and on Banking77.
 
     python benchmarks/synthesis.py adult --data FOLDER
     python benchmarks/synthesis.py peers --data FOLDER --python PEERS/bin/python [--all-columns] [--methods mst]
+    python benchmarks/synthesis.py table --data FILE.csv --target COLUMN
     python benchmarks/synthesis.py banking --data FOLDER --model distilbert/distilgpt2
 
 Adult's folder has adult.data.gz and adult.test.gz, each with a header, and Banking77's has train.csv and test.csv.
 PEERS is an environment with `pip install dpmm`. There every method gets the same binned rows and their public bins.
-Times are CPU seconds of the whole process, on one thread.
+Times are CPU seconds of the whole process, on one thread. Other options are passed on to `hushgrad synthesize`.
 """
 
 import argparse
@@ -55,15 +56,32 @@ def read_adult(folder: Path) -> list[pd.DataFrame]:
     return [table.assign(target=table.target.str.rstrip(".")) for table in tables]
 
 
-def end_to_end(train: pd.DataFrame, test: pd.DataFrame, work: Path, runs: int, *options: object) -> None:
+def read_table(file: Path) -> list[pd.DataFrame]:
+    """A random fifth is held out."""
+    table = pd.read_csv(file, dtype=str, keep_default_na=False).sample(frac=1, random_state=0)
+    return [table[len(table) // 5 :], table[: len(table) // 5]]
+
+
+def read_banking(folder: Path) -> list[pd.DataFrame]:
+    """The first ten intents."""
+    tables = [pd.read_csv(folder / f"{part}.csv") for part in ("train", "test")]
+    return [table[table.category.isin(tables[0].category.unique()[:10])] for table in tables]
+
+
+def end_to_end(args: argparse.Namespace, work: Path, options: list[str]) -> None:
     """The two commands, as a user gives them."""
+    train, test = {"adult": read_adult, "table": read_table, "banking": read_banking}[args.case](args.data)
+    defaults = ["--epsilon", "8", "--model", args.model] if args.case == "banking" else ["--epsilon", "1"]
+    options, target = defaults + options, ["--label-column", args.target] if args.target else []
     train.to_csv(work / "train.csv", index=False)
     test.to_csv(work / "test.csv", index=False)
-    for run in range(runs):
+    for run in range(args.runs):
         folder = work / f"copy-{run}"
         seconds = timed(hushgrad("synthesize", "--data", work / "train.csv", "--output", folder, *options))
         print(f"synthesize took {seconds:.0f} s", flush=True)
-        subprocess.run(hushgrad("evaluate", "--model", folder, "--data", work / "test.csv"), check=True)
+        subprocess.run(
+            hushgrad("evaluate", "--model", folder, "--data", work / "test.csv", *target), check=True
+        )
 
 
 def judged(rows: pd.DataFrame, train: pd.DataFrame, test: pd.DataFrame) -> str:
@@ -115,25 +133,21 @@ def beside_peers(args: argparse.Namespace, work: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("case", choices=("adult", "peers", "banking"))
+    parser.add_argument("case", choices=("adult", "peers", "table", "banking"))
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--target", help="the table's column to predict")
     parser.add_argument("--model", default="distilbert/distilgpt2")
     parser.add_argument("--python", help="of the environment with dpmm")
     parser.add_argument("--methods", nargs="+", default=["hushgrad", "mst", "aim"])
     parser.add_argument("--all-columns", action="store_true", help=f"not only {', '.join(FEW)}")
     parser.add_argument("--limit", type=float, default=600, help="seconds for one run")
-    args = parser.parse_args()
+    args, options = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as work:
         if args.case == "peers":
             beside_peers(args, Path(work))
-        elif args.case == "adult":
-            end_to_end(*read_adult(args.data), Path(work), args.runs, "--epsilon", 1)
         else:
-            tables = [pd.read_csv(args.data / f"{part}.csv") for part in ("train", "test")]
-            intents = tables[0].category.unique()[:10]
-            train, test = (table[table.category.isin(intents)] for table in tables)
-            end_to_end(train, test, Path(work), args.runs, "--epsilon", 8, "--model", args.model)
+            end_to_end(args, Path(work), options)
 
 
 if __name__ == "__main__":

@@ -93,14 +93,16 @@ def test_the_core_trains_from_a_read_only_install_without_extras(site, found):
 
 
 @pytest.mark.heavy
-def test_the_command_fine_tunes_from_the_wheel(site, tmp_path):
-    from support import chats
+def test_the_commands_run_from_the_wheel(site, tmp_path):
+    from support import chats, people
 
     for part in (chats.llama(), chats.tokenizer()):
         part.save_pretrained(tmp_path / "model")
     (tmp_path / "chats.jsonl").write_text(20 * (json.dumps({"messages": chats.turns("a", "b")}) + "\n"))
+    people.write_csv(tmp_path / "table.csv", people.patients(800))
     program = """
 import hushgrad._cli as cli
+assert cli.main("synthesize --data table.csv --epsilon 8 --epochs 1 --output copy".split()) == 0
 assert cli.main("finetune --model model --data chats.jsonl --epsilon 8 --output tuned".split()) == 0
 assert cli.main("generate --model tuned --output samples.jsonl".split()) == 0
 print(cli.__file__)
