@@ -91,7 +91,7 @@ def test_the_heads_step_equals_the_loop(hushgrad, runs, monkeypatch):
             (family, True)
             for family in ("bert", "distilbert", "roberta", "electra", "xlm-roberta", "camembert")
         ),
-        *((family, False) for family in ("modernbert", "deberta-v2", "mpnet", "gpt2", "llama")),
+        *((family, False) for family in ("modernbert", "eurobert", "deberta-v2", "mpnet", "gpt2", "llama")),
     ],
 )
 def test_a_stock_model_computes_what_the_head_does(tmp_path, family, takes_mean):

@@ -51,5 +51,7 @@ def test_a_label_passes_as_often_as_its_noised_count_would():
 
 
 def test_a_person_counts_for_one_label():
-    labels, owners = "bbaacdef", [1, 1, 1, 2, 3, 3, 3, 3]
-    assert label_counts(labels, owners) == {"b": 1, "a": 1, "c": 1}
+    labels, owners = "aaab" * 400, [f"p{row // 4}" for row in range(1600)]
+    counts, without_one = label_counts(labels, owners), label_counts(labels[4:], owners[4:])
+    assert counts.total() == 400 and 70 < counts["b"] < 130
+    assert (counts - without_one).total() == 1 and not without_one - counts

@@ -132,18 +132,13 @@ class Head(nn.Module):
 
 
 def features(task: Pooled, model: nn.Module, batch: Item) -> Tensor:
-    """What the output layer makes each row's outputs from, [batch, width]."""
-    given: list[Tensor] = []
-    with output_layer(model).register_forward_pre_hook(lambda _, inputs: given.append(inputs[0])):
-        task.logits(model, batch)
-    found = given[0].float().nan_to_num(0, 0, 0)
-    if found.dim() == 3:  # a decoder, which keeps the outputs of the last token that is not padding
-        ids = batch["input_ids"]
-        last = (torch.arange(ids.shape[1], device=ids.device) * (ids != task.tokenizer.pad_token_id)).argmax(
-            1
-        )
-        return found[torch.arange(len(found)), last]
-    return found
+    """What the output layer makes each row's outputs from, [batch, width].
+
+    The layer hands its input on, so that a model which pools the layer's outputs, as a decoder does, pools that.
+    """
+    layer = output_layer(model)
+    with layer.register_forward_hook(lambda _, inputs, __: inputs[0]):
+        return task.logits(model, batch).float().nan_to_num(0, 0, 0).view(-1, layer.in_features)
 
 
 def noised_centre(

@@ -57,7 +57,8 @@ def votes(train: Examples, kind: type[Task], units: Sequence[Hashable]) -> Count
             f"{train.path} has {len(train.rows):,} rows and {distinct:,} distinct labels, but a classifier needs two "
             "or more, each with several rows. Check --label-column, or give --labels, --task regression or --task text."
         )
-    return label_counts(*zip(*cast, strict=True))
+    # Each of a person's labels has the same chance, so that one that is rare within everyone's rows passes too.
+    return label_counts(*zip(*set(cast), strict=True))
 
 
 def draw(

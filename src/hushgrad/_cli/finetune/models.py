@@ -1,5 +1,6 @@
 """Loading the model, and choosing what of it trains."""
 
+import hashlib
 import os
 from collections.abc import Collection
 from pathlib import Path
@@ -11,6 +12,7 @@ import transformers
 from safetensors import SafetensorError
 from torch import nn
 from transformers.pytorch_utils import Conv1D
+from transformers.utils.hub import cached_file
 
 from hushgrad._cli.finetune import frozen, output
 from hushgrad._cli.finetune.settings import MAX_LENGTH
@@ -50,6 +52,17 @@ def load_config(name: str) -> Any:
     return _pretrained(transformers.AutoConfig, _base_of(name) if is_adapter(name) else name)
 
 
+def hash_of_files(name: str) -> str:
+    """A hash of the stored weights, and of an adapter's base. Unlike the loaded ones, they are alike on any machine."""
+    digest = hashlib.sha256(hash_of_files(_base_of(name)).encode() if is_adapter(name) else b"")
+    folder = Path(name) if os.path.isdir(name) else Path(str(cached_file(name, "config.json"))).parent
+    for path in sorted(folder.glob("*model*.safetensors")) or sorted(folder.glob("*model*.bin")):
+        with path.open("rb") as file:
+            while piece := file.read(1 << 24):
+                digest.update(piece)
+    return digest.hexdigest()[:16]
+
+
 def has_head(config: Any, auto_model: str) -> bool:
     """Whether the model was saved with a head of the kind that `auto_model` loads."""
     return any(name.endswith(auto_model.removeprefix("AutoModel")) for name in config.architectures or ())
@@ -81,7 +94,7 @@ def limit_of(model: Any, tokenizer: Any) -> int:
         getattr(tokenizer, "model_max_length", None),
         getattr(model.config, "max_position_embeddings", None),
     )
-    return int(min(limit or 1 << 30 for limit in limits))
+    return int(min(limit if limit and limit > 0 else 1 << 30 for limit in limits))
 
 
 def longest(model: Any, tokenizer: Any, wanted: int | None) -> int:
@@ -108,7 +121,10 @@ def load(
         merged = peft.PeftModel.from_pretrained(base, name).merge_and_unload().requires_grad_()
         add_runs(merged.config, runs_in_folder(name))
         return merged
-    options |= frozen.loading_options(load_config(name), bits, device)
+    options |= frozen.loading_options(config := load_config(name), bits, device)
+    if getattr(config, "last_layer_pools", False) and not has_head(config, auto_model):
+        # That layer gives every token the same state, and is a part of a classifier's head.
+        options |= {"num_hidden_layers": config.num_hidden_layers - 1, "last_layer_pools": False}
     with seeded(0, HOST):
         model, found = _pretrained(
             getattr(transformers, auto_model), name, output_loading_info=True, **options

@@ -98,6 +98,7 @@ class Plan:
         options = self.options
         return {
             **output.model_identity(model_name(options)),
+            "model_weights_digest": models.hash_of_files(model_name(options)),
             **self.job.identity(),
             "task": self.train.task,
             "columns": self.train.named_columns,

@@ -73,7 +73,7 @@ def pool(model: Any) -> None:
     if _pools_at_first_token(config.name_or_path):
         return
     if hasattr(config, "classifier_pooling"):
-        config.classifier_pooling = "mean"
+        config.classifier_pooling = model.classifier_pooling = "mean"  # EuroBERT keeps a copy
     elif config.model_type in _POST_NORM and not getattr(config, "is_decoder", False):
         # With no queries or keys, attention is uniform, and so every token is given the mean.
         blocks = next(module for module in model.modules() if isinstance(module, nn.ModuleList))

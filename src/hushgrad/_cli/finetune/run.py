@@ -18,6 +18,7 @@ from hushgrad._cli.finetune.prompts import note_training_file
 from hushgrad._cli.finetune.settings import BETAS, Options
 from hushgrad._cli.finetune.tasks import Item, Preference, task_for
 from hushgrad._cli.jobs import JobTrainer, Processes, has_bf16, joined, plan_text, spent
+from hushgrad._core.errors import SettingError
 from hushgrad._optim import FusedAdam
 from hushgrad._privacy.clipping import AdaptiveClipping, FixedClipping
 from hushgrad._privacy.mechanisms import PrivateLoss
@@ -166,6 +167,11 @@ class Run(JobTrainer):
                 # The one that encoded the data keeps the settings of its last call.
                 tokenizer = models.load_preprocessor(name, auto_model)
                 model = models.load(name, auto_model, plan.options.bits)
+                if models.hash_of_files(name) != setup.identity["model_weights_digest"]:
+                    raise SettingError(
+                        f"The weights of --model {plan.options.model} have changed since this run began. Its training "
+                        "is safe in the checkpoint: put them back, and the same command saves it."
+                    )
                 # An adapter has no place for label names, nor for another adapter beneath it.
                 is_whole = not plan.rank or plan.labels or models.is_adapter(name)
                 model = frozen.widened(model) if is_whole else model

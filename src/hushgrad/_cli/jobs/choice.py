@@ -47,7 +47,8 @@ class Choice:
         if len(labels := selection.labels(counts, keys) if keys else passing) < fewest:
             raise SettingError(
                 f"Too few labels are common enough to be published privately: at this epsilon each needs more than "
-                f"about {selection.threshold:.0f} {'people' if options.person_column else 'rows'}. {remedy}"
+                f"about {selection.threshold:.0f} {'people' if options.person_column else 'rows'}. {remedy} "
+                "Do not just try again: each draw spends a little epsilon."
             )
         return cls(size, labels, selection)
 

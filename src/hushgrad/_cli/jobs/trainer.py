@@ -109,6 +109,9 @@ class JobTrainer(PrivateTrainer):
             with leaving_out(self._saved_module, self._unsaved):
                 self.load(self.job.folder.checkpoint)
             self.processes.say(f"resumed after step {self.steps_taken} of {self.total_steps}")
+            is_finished = self.steps_taken == self.total_steps
+            if is_finished and self.final_report().epsilon < self.epsilon():
+                self._save()  # a checkpoint of format 2 leaves out the runs behind the base model
         else:
             self.begin()
         with contextlib.ExitStack() as stack:
@@ -139,12 +142,15 @@ class JobTrainer(PrivateTrainer):
             unlogged.append((result := self.step(), rate))
             self._has_left = self.steps_taken % groups == 0 and self.should_stop()
             if self._has_left or self.steps_taken % every == 0 or self.steps_taken == self.total_steps:
-                with leaving_out(self._saved_module, self._unsaved):
-                    self.save(self.job.folder.checkpoint)
+                self._save()
                 # Only now: after a kill, steps that no checkpoint holds are taken again, and are paid for once.
                 while unlogged:
                     self._log(*unlogged.pop(0))
             yield result
+
+    def _save(self) -> None:
+        with leaving_out(self._saved_module, self._unsaved):
+            self.save(self.job.folder.checkpoint)
 
     def _log(self, result: StepResult, rate: float) -> None:
         logged = {self._loss_name: result.loss, "learning rate": rate, "clipping norm": result.max_norm}

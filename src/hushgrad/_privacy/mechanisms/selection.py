@@ -1,6 +1,7 @@
 """What a command learns of the data before it plans its run: the size and the label names, both with noise."""
 
 import math
+import zlib
 from collections import Counter
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
@@ -95,8 +96,10 @@ def _laplace(epsilon: float, keys: Keys, number: int) -> int:
 
 
 def label_counts(labels: Iterable[str], owners: Iterable[Hashable]) -> Counter[str]:
-    """Count the owners of each label. An owner counts once: for their most frequent label, or the first by name."""
-    of_owner: dict[Hashable, Counter[str]] = {}
+    """Count the owners of each label. An owner counts once, for the label of a row that their id alone picks."""
+    of_owner: dict[Hashable, list[str]] = {}
     for label, owner in zip(labels, owners, strict=True):
-        of_owner.setdefault(owner, Counter())[label] += 1
-    return Counter(max(sorted(counts), key=counts.__getitem__) for counts in of_owner.values())
+        of_owner.setdefault(owner, []).append(label)
+    return Counter(
+        sorted(held)[zlib.crc32(ascii(owner).encode()) % len(held)] for owner, held in of_owner.items()
+    )
