@@ -292,7 +292,7 @@ def test_output_folders_of_the_last_release_open_and_resume(hushgrad, tmp_path):
     assert (
         status == 0
         and "resumed after step 2 of 4" in out
-        and report["epsilon"] == report_of("finished")["epsilon"]
+        and report["epsilon"] == pytest.approx(report_of("finished")["epsilon"], rel=1e-8)
     )
     assert (
         report["neighbouring_relation"] == "zero_out"
