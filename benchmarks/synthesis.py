@@ -141,7 +141,7 @@ def main() -> None:
     parser.add_argument("--python", help="of the environment with dpmm")
     parser.add_argument("--methods", nargs="+", default=["hushgrad", "mst", "aim"])
     parser.add_argument("--all-columns", action="store_true", help=f"not only {', '.join(FEW)}")
-    parser.add_argument("--limit", type=float, default=600, help="seconds for one run")
+    parser.add_argument("--limit", type=float, default=1500, help="seconds on the clock for one run")
     args, options = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as work:
         if args.case == "peers":

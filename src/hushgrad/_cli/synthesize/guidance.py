@@ -64,7 +64,14 @@ def _continued(
     unfinished, cache = texts, None
     while unfinished and mask.shape[1] < max_length:
         positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
-        found = model(input_ids=ids, attention_mask=mask, position_ids=positions, cache=cache, use_cache=True)
+        found = model(
+            input_ids=ids,
+            attention_mask=mask,
+            position_ids=positions,
+            cache=cache,
+            use_cache=True,
+            logits_to_keep=1,
+        )
         wanted, unwanted = found.logits[:, -1].float().chunk(2)
         if cache is None:  # no text is empty
             wanted[:, end] = -math.inf

@@ -6,7 +6,7 @@ from typing import Any
 
 from hushgrad._cli.files import InputError
 from hushgrad._cli.job_options import JobOptions
-from hushgrad._cli.jobs import Choice, some
+from hushgrad._cli.jobs import Choice
 from hushgrad._cli.synthesize.options import Options
 from hushgrad._cli.synthesize.reading import Cells
 from hushgrad._cli.synthesize.survey import NOTATION_SHARE, LeftOut, is_identifier, one_row_each, survey
@@ -90,7 +90,7 @@ def _require_enough(options: Options, size: int, cells: Cells, budget: Histogram
 
 
 def left_out_text(left_out: dict[str, str]) -> str:
-    return some([f"{name!r} ({reason})" for name, reason in left_out.items()])
+    return ", ".join(f"{name!r} ({reason})" for name, reason in left_out.items())
 
 
 @dataclass(frozen=True)
