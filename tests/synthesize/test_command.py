@@ -139,7 +139,30 @@ def test_a_stopped_run_resumes_with_its_schema_to_the_same_rows(hushgrad, monkey
     assert "resumed after step 2" in hushgrad(QUICK)[1]
     assert read_csv("out/synthetic.csv") == read_csv("whole/synthetic.csv")
     Path("out/synthetic.csv").write_text("edited")
-    assert hushgrad(QUICK)[0] == 0 and Path("out/synthetic.csv").read_text() == "edited"
+    assert (
+        "kept out/synthetic.csv" in hushgrad(QUICK)[1] and Path("out/synthetic.csv").read_text() == "edited"
+    )
+
+
+def test_a_run_is_not_relabelled_as_one_for_other_people(hushgrad):
+    line = f"{QUICK} --columns age ill"
+    assert hushgrad(f"{line} --person-column id")[0] == 0
+    assert "person_column 'id' there and 'note' here" in hushgrad(f"{line} --person-column note")[2]
+
+
+def test_one_rows_spelling_of_a_column_does_not_blank_the_others(hushgrad):
+    Path("data.jsonl").write_text('{"age": 1}\n' * 400 + '{"Age": 1}')
+    assert "Spell 'Age' in one way" in hushgrad(f"{TABLE} --data data.jsonl --columns Age")[2]
+
+
+def test_amounts_keep_their_sign_and_marks_and_lost_cells_are_counted(hushgrad):
+    write_csv(
+        "data.csv", [{"owed": f"-1.{n % 7}00,50 €", "ill": "no" if n > 4 else "yes"} for n in range(800)]
+    )
+    owed = {"type": "number", "like": "1.000,00 €", "decimals": 2, "min": "-2000", "max": "-1000"}
+    Path("schema.json").write_text(json.dumps({"owed": owed}))
+    assert fields(hushgrad(f"{QUICK} --schema schema.json")[1])["cells lost"].startswith("5 of 'ill'")
+    assert all(re.fullmatch(r"-[12]\.\d{3},\d\d €", row["owed"]) for row in read_csv("out/synthetic.csv"))
 
 
 def test_rows_of_json_take_a_schema_and_a_list_of_columns(hushgrad):
@@ -182,6 +205,8 @@ def test_rows_of_json_take_a_schema_and_a_list_of_columns(hushgrad):
         ("--schema given.csv", '{"age": {"type": "number", "least": 1}}', "has 'least'"),
         ("--schema given.csv", '{"age": {"type": "number", "min": 1}}', 'both a "min" and a "max"'),
         ("--schema given.csv", '{"age": {"type": "number", "min": 30, "max": 99}}', "on line"),
+        ("--schema given.csv", '{"fee": {"type": "number"}}', 'how many "decimals"'),
+        ("--schema given.csv", '{"fee": {"type": "number", "like": "ten"}}', 'as its "like"'),
         ("--schema given.csv", '{"seen on": {"type": "date"}}', "on line 2"),
         ("--schema given.csv", '{"ill": {"type": "category", "values": ["yes"]}}', "not allow 'no'"),
     ],

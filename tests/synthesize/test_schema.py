@@ -10,8 +10,8 @@ import pytest
 
 from hushgrad._cli.synthesize.columns import OTHER, UNKNOWN, Column, Span, binned
 from hushgrad._cli.synthesize.given import Given
-from hushgrad._cli.synthesize.notation import Date, Number, notation_of
-from hushgrad._cli.synthesize.survey import LeftOut, survey
+from hushgrad._cli.synthesize.notation import Date, Number, best_notation, notations_of
+from hushgrad._cli.synthesize.survey import LeftOut, is_identifier, survey
 from hushgrad._privacy.mechanisms import Histograms, Keys, new_secret
 
 
@@ -55,7 +55,7 @@ def surveyed(cell, given=None, seed=0, size=5000):
     ],
 )
 def test_a_cell_is_written_as_it_was_read(text):
-    notation = notation_of(text)
+    notation = best_notation({notations_of(text): 1})
     assert notation.write(notation.read(text)) == text
 
 
@@ -63,7 +63,7 @@ def test_a_cell_is_written_as_it_was_read(text):
     "text", ["", "-", ".", "$", "02139", "1e999", "inf", "1_000", "１２", "2021-02-30", "9" * 5000]
 )
 def test_other_cells_are_text(text):
-    assert notation_of(text) is None
+    assert not notations_of(text)
 
 
 NUMBERS = {
@@ -75,6 +75,8 @@ NUMBERS = {
     "decimal commas": lambda rng: f"{rng.uniform(1, 9):.1f}".replace(".", ",").removesuffix(",0"),
     "thousands": lambda rng: f"{int(rng.lognormvariate(6.8, 0.5)):,}",
     "days first": lambda rng: f"{rng.randint(1, 28):02}/{rng.randint(1, 12):02}/{rng.randint(2019, 2023)}",
+    "times of day": lambda rng: f"{rng.randint(9, 16):02}:{rng.randrange(60):02}",
+    "days in digits": lambda rng: f"{rng.randint(2019, 2023)}{rng.randint(1, 12):02}{rng.randint(1, 28):02}",
     "births": lambda rng: f"{rng.randint(1940, 2005)}-{rng.randint(1, 12):02}-{rng.randint(1, 28):02}",
 }
 
@@ -88,6 +90,35 @@ def test_drawn_numbers_have_the_distribution_of_the_real_ones(kind, seed):
     assert not column.categories and np.abs(gaps).max() < 0.1 * len(real)
     reach = (real[-1] - real[0]) / 2
     assert np.mean((real[0] - reach <= drawn) & (drawn <= real[-1] + reach)) > 0.98
+
+
+@pytest.mark.parametrize(
+    ("cell", "notation"),
+    [
+        (lambda rng: f"{rng.randint(400, 2500):,}".replace(",", "."), Number(0, ",", ".")),
+        (lambda rng: f"{rng.uniform(0.5, 5):.3f}".replace(".", ","), Number(3, ",")),
+        (lambda rng: f"{rng.uniform(1, 5):.3f}", Number(3)),
+        (lambda rng: f"{rng.randint(1000, 9000):,}", Number(0, ".", ",")),
+        (lambda rng: rng.choice([0, 0, f"${rng.uniform(1, 2000):,.2f}"]), Number(2, ".", ",", "$")),
+        (lambda rng: f"{rng.choice([1, 2, 3, 4, 25]):02}/{rng.randint(1, 12):02}/2021", Date("%d/%m/%Y")),
+        (lambda rng: f"2021-03-{rng.randint(1, 28):02} 00:00:00", Date("%Y-%m-%d 00:00:00")),
+        (lambda rng: f"2021-03-04 {rng.choice([0, 0, 9]):02}:00:00", Date("%Y-%m-%d %H:%M:%S")),
+        (lambda rng: f"2021{rng.randint(1, 12):02}{rng.randint(1, 28):02}", Date("%Y%m%d")),
+    ],
+)
+def test_cells_that_can_be_read_in_one_way_decide_for_the_others(cell, notation):
+    assert surveyed(cell, size=2000)[0].notation == notation
+
+
+def test_another_currency_is_not_read_as_the_columns():
+    _, _, drawn = surveyed(lambda rng: rng.choice([f"${rng.randint(5, 50)}"] * 2 + [f"¥{rng.random()}"]))
+    assert OTHER in drawn and all(4 <= int(text[1:]) < 64 for text in drawn if text != OTHER)
+
+
+def test_a_columns_name_can_say_that_it_holds_names_or_ids():
+    ids = "phone_number,account no.,ID Number,customerid,PATIENTID,email_addr,fname,name_first,address_line1,userId"
+    others = "paid,grid,PhoneService,number,room_number,patients,name_length,line"
+    assert all(map(is_identifier, ids.split(","))) and not any(map(is_identifier, others.split(",")))
 
 
 @pytest.mark.parametrize("seed", range(5))

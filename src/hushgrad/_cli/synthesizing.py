@@ -84,7 +84,7 @@ def synthesize(
             `dry_run=True`.
 
     Raises:
-        HushgradError: on bad input or an unknown option, before any ε is spent.
+        HushgradError: on bad input or an unknown option, before any step.
     """
     if not isinstance(data, str | os.PathLike):
         raise SettingError(

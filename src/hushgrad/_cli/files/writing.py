@@ -16,9 +16,9 @@ from hushgrad._cli.files.formats import PACKED
 from hushgrad._core.errors import SettingError
 
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
-# A spreadsheet runs a cell that begins so, unless it is a number or a sign alone.
+# A spreadsheet runs a cell that begins so, unless it is a number, an amount or a sign alone.
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@＝＋－＠]")
-_HARMLESS = re.compile(r" *[+-]([\d.,]+([eE][+-]?\d+)?%?)? *")
+_HARMLESS = re.compile(r" *[+-]([$€£¥]?[\d.,]+([eE][+-]?\d+)?( ?[%€])?)? *")
 
 
 def check_output(path: Path) -> None:

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from hushgrad._cli.files import TASKS
+from hushgrad._cli.files import TASKS, folded
 from hushgrad._cli.jobs import Choice, Folder
 from hushgrad._core.errors import SettingError
 from hushgrad._storage.report import Report, beside_model, saved_report
@@ -30,8 +30,8 @@ def model_identity(model: str) -> dict[str, Any]:
 
 def _restored(run: dict[str, Any], version: int) -> dict[str, Any]:
     if version == 1:  # its size is exact, and its columns, spelt as in the file, cannot be compared
-        del run["columns"]
-        run |= model_identity(run["model"]) | {"selection": None}
+        person = run.pop("columns").get("person")
+        run |= model_identity(run["model"]) | {"selection": None, "person_column": person and folded(person)}
     run, selection = {"head": None, "bits": None, "pairs": False} | run, Choice.restored(run).selection
     is_paid = math.isinf(float(run["epsilon"])) or (selection and selection.head_noise)
     if run["task"] not in TASKS or run["head"] not in ((None, "first", "only") if is_paid else (None,)):

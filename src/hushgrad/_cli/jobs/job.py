@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from hushgrad._cli.files import folded
 from hushgrad._cli.job_options import JobOptions
 from hushgrad._cli.jobs.choice import Choice
 from hushgrad._cli.jobs.folder import Folder
@@ -50,6 +51,7 @@ class Job:
         return {
             "data": options.data.name,
             **self.choice.stored(),
+            "person_column": options.person_column and folded(options.person_column),
             "max_rows": self.max_rows,
             "epsilon": for_json(options.epsilon),
             "delta": self.delta,

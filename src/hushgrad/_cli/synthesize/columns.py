@@ -70,7 +70,10 @@ class Column:
         parts = [f"{len(named)} categor{'y' if len(named) == 1 else 'ies'}"] * bool(named)
         if notation := self.notation:
             low, high = notation.write(self.bins[0][0].low), notation.write(self.bins[-1][-1].high - 1)
-            parts.insert(0, f"{'dates' if isinstance(notation, Date) else 'numbers'} from {low} to {high}")
+            kind = (
+                "numbers" if isinstance(notation, Number) else "times" if notation.is_time_of_day else "dates"
+            )
+            parts.insert(0, f"{kind} from {low} to {high}")
         parts += [f"rarer ones as {OTHER}"] * (OTHER in self.categories)
         return ", ".join(parts + ["some missing"] * any(map(is_missing, self.categories)))
 

@@ -2,15 +2,27 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from hushgrad._cli.files import InputError, is_missing, read_lines
-from hushgrad._cli.synthesize.notation import MOST_DECIMALS, Date, Notation, Number, text_in
+from hushgrad._cli.synthesize.notation import (
+    MOST_DECIMALS,
+    Date,
+    Notation,
+    Number,
+    best_notation,
+    notations_of,
+    text_in,
+)
 
 _MOST_VALUES = 1000
-_FIELDS = {"category": {"values"}, "number": {"decimals", "min", "max"}, "date": {"format", "min", "max"}}
+_FIELDS = {
+    "category": {"values"},
+    "number": {"decimals", "like", "min", "max"},
+    "date": {"format", "min", "max"},
+}
 
 
 @dataclass(frozen=True)
@@ -47,6 +59,10 @@ def read_schema(path: Path, cells: Mapping[str, Sequence[str]], places: Sequence
                     pair for pair in zip(places, cells[name], strict=True) if pair[1] in misfits
                 )
                 raise InputError(f"does not allow {text!r:.40}, on {place} of the data. Mend one of the two.")
+            if isinstance(whole := given.notation, Number) and "decimals" not in entry:
+                exact = replace(whole, decimals=MOST_DECIMALS)
+                if any((exact.read(text) or 0) % 10**MOST_DECIMALS for text in set(cells[name])):
+                    raise InputError('has cells that are not whole numbers. Say how many "decimals" to keep.')
         except InputError as error:
             raise InputError(f"--schema {path}: {name!r} {error}") from None
     return schema
@@ -63,7 +79,10 @@ def _given(entry: Any) -> Given:
         return Given(tuple(dict.fromkeys(filter(None, map(text_in, values)))))
     if (decimals := entry.get("decimals", 0)) not in range(MOST_DECIMALS + 1):
         raise InputError(f'needs a whole number from 0 to {MOST_DECIMALS} as its "decimals".')
-    notation = Number(int(decimals)) if kind == "number" else Date(str(entry.get("format", Date.format)))
+    if not isinstance(like := best_notation({notations_of(text_in(entry.get("like", "1"))): 1}), Number):
+        raise InputError('needs a number as its "like", such as "$1,200.50" or "1.200,50 €".')
+    number = replace(like, decimals=int(decimals))
+    notation = number if kind == "number" else Date(str(entry.get("format", Date.format)))
     if not entry.keys() & {"min", "max"}:
         return Given(notation=notation)
     low, high = (notation.read(text_in(entry.get(end))) for end in ("min", "max"))

@@ -70,9 +70,11 @@ def finish(
     # The path stays on this machine, for `evaluate`.
     note = {"format": 1, "path": os.path.abspath(options.data), "encoding": options.encoding}
     notes.write("tables", _name(folder), note)
-    if not (file := folder / SYNTHETIC).exists():
+    if (file := folder / SYNTHETIC).exists():
+        print(f"kept {file} as it was: {spent(report)}. If the rows have changed, give another --output.")
+    else:
         write_rows(file, names, rows(random.Random(new_secret(options.seed, " for rows"))))
-    print(f"wrote {file}: {spent(report)}")
+        print(f"wrote {file}: {spent(report)}")
 
 
 def training_file(folder: Path) -> tuple[Path, str | None] | None:

@@ -38,7 +38,7 @@ def draw(options: Options, cells: Cells, keys: Keys | None) -> dict[str, Any]:
     cells = replace(
         cells, columns={name: texts for name, texts in cells.columns.items() if name not in left_out}
     )
-    _require_usable(options, len(cells.columns), left_out)
+    _require_usable(options, len(cells.columns), left_out, "")
     units = one_row_each(list(zip(*cells.columns.values(), strict=True)), cells.owners)
     choice, width = Choice.drawn(options, len(units), [], None, keys), len(cells.columns)
     whole = whole_noise(options, choice.size)
@@ -57,22 +57,23 @@ def draw(options: Options, cells: Cells, keys: Keys | None) -> dict[str, Any]:
             columns.append(survey(name, texts, cells.schema.get(name), budget, 16 if signal < 1000 else 24))
         except LeftOut as reason:
             left_out[name] = str(reason)
-    _require_usable(options, len(columns), left_out)
+    cost = " Finding this has spent a part of epsilon, and each new try does." * bool(keys and noise)
+    _require_usable(options, len(columns), left_out, cost)
     if (codes := sum(len(column.counts) for column in columns)) > _MOST_CODES:
         raise InputError(
             f"{options.data} has {codes:,} categories and bins in all its columns, and the most is {_MOST_CODES:,}. "
-            "Choose fewer with --columns."
+            f"Choose fewer with --columns.{cost}"
         )
     hidden = 0 if signal < 300 else 16 if signal < 1500 else 32
     schema = [column.stored() for column in columns]
     return choice.stored() | {"task": "table", "schema": schema, "left_out": left_out, "hidden": hidden}
 
 
-def _require_usable(options: Options, width: int, left_out: dict[str, str]) -> None:
+def _require_usable(options: Options, width: int, left_out: dict[str, str], cost: str) -> None:
     if not width:
         raise InputError(
             f"{options.data} has no usable column: {left_out_text(left_out)}. Give a table with categories, numbers "
-            "or dates, or a --schema. For labelled text, give a language model with --model."
+            f"or dates, or a --schema. For labelled text, give a language model with --model.{cost}"
         )
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from hushgrad._cli.files import Examples, InputError, Row, Table, folded, read_examples, read_rows
 from hushgrad._cli.files.cells import person_of
 from hushgrad._cli.synthesize.given import Given, read_schema
-from hushgrad._cli.synthesize.notation import notation_of, text_in
+from hushgrad._cli.synthesize.notation import notations_of, text_in
 from hushgrad._cli.synthesize.options import Options
 
 MOST_COLUMNS = 100
@@ -24,8 +24,12 @@ class Cells:
 
 def read_cells(options: Options) -> Cells:
     path, chosen = options.data, options.columns or []
-    rows = _rows(path, [*chosen, *filter(None, [options.person_column])], options.encoding)
+    named = [*chosen, *filter(None, [options.person_column])]
+    rows = _rows(path, named, options.encoding)
     table = Table.of(path, rows)
+    for name in named:
+        if len(spellings := _spellings(table, name)) > 1:
+            _require_one_order(path, rows, spellings, f"Spell {name!r} in one way.")
     person = options.person_column and _spelt(table, options.person_column)
     names = [name for name in dict.fromkeys(chosen or table.columns) if _spelt(table, name) != person]
     if not 0 < len(names) <= MOST_COLUMNS:
@@ -64,13 +68,13 @@ def _rows(path: Path, names: Sequence[str], encoding: str | None) -> list[Row]:
         raise InputError(f"{path}: {error}") from None
 
 
+def _spellings(table: Table, name: str) -> list[str]:
+    return [other for other in table.columns if folded(other.lstrip("'")) == folded(name)]
+
+
 def _spelt(table: Table, name: str) -> str:
     """The table's own spelling of a column's name."""
-    found = (
-        [name]
-        if name in table.columns
-        else [other for other in table.columns if folded(other.lstrip("'")) == folded(name)]
-    )
+    found = [name] if name in table.columns else _spellings(table, name)
     if len(found) != 1:
         raise InputError(
             f"{table.path} has no column {name!r}, but {table.columns[:20]}. Spell it as the file does."
@@ -108,7 +112,7 @@ def _require_header(path: Path, columns: dict[str, list[str]]) -> None:
     # A data frame without names numbers its columns from 0.
     is_numbered = list(columns) == list(map(str, range(len(columns))))
     for name, texts in columns.items() if not is_numbered else ():
-        if (text := text_in(name)) and (notation_of(text) or text in texts):
+        if (text := text_in(name)) and (notations_of(text) or text in texts):
             raise InputError(
                 f"{path}: the column name {name!r} looks like a cell, so the first line may be somebody's row, and "
                 "it would be published. Add a header; or, if it is one, list the names with --columns."

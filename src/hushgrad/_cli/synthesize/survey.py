@@ -10,13 +10,12 @@ import re
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from typing import TypeVar
 
 from hushgrad._cli.files import is_missing
 from hushgrad._cli.synthesize.columns import OTHER, Column, Span, binned
 from hushgrad._cli.synthesize.given import Given
-from hushgrad._cli.synthesize.notation import Notation, Number, notation_of
+from hushgrad._cli.synthesize.notation import Number, best_notation, notations_of
 from hushgrad._cli.synthesize.spans import find_spans
 from hushgrad._privacy.mechanisms import Histograms, tally
 
@@ -27,10 +26,12 @@ MOST_CATEGORIES = 200
 NOTATION_SHARE, _SPIKES, _REPEATS, _RARE = 0.14, 0.2, 0.04, 0.1
 _CLEAR = 4  # deviations of the noise, for a count that is not taken for zero
 _LONG_ID = 10**7
-# The last word of a column's name, as in "patient_id", "userId" or "First Name".
+_SUBJECT = "(user|customer|client|patient|person|member|employee|student|subject|account|card|passport)"
+_NUMBER = "(number|num|no|nr)"
+# How a column's name ends, in lower case and with a space between its words.
 _IDENTIFIER = re.compile(
-    r"(^|[\W_]|(?<=[a-z])(?=[A-Z]))"
-    r"(?i:(user)?id|[gu]uid|ssn|mrn|iban|e-?mail|(tele)?phone|address|(first|last|full|sur|nick|user)?name)$"
+    rf"\b({_SUBJECT}?id|{_SUBJECT} ?{_NUMBER}|[gu]uid|ssn|mrn|iban|e ?mail|(tele)?phone|address"
+    rf"|(first|last|full|sur|fore|nick|user|f|l)?name)( ?({_NUMBER}|addr|address|line|first|last|\d))*$"
 )
 
 
@@ -43,7 +44,8 @@ def is_identifier(name: str) -> bool:
 
     Their counts would not show it: someone with many rows has a common id, and many people share a first name.
     """
-    return bool(_IDENTIFIER.search(name.strip()))
+    words = re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])", " ", name).lower().strip()
+    return bool(_IDENTIFIER.search(words))
 
 
 def one_row_each(rows: Sequence[Key], owners: Sequence[str] | None) -> list[Key]:
@@ -63,7 +65,12 @@ def survey(
     texts = Counter(cells)
     if given and given.values:
         return Column(name, _given_categories(texts, given.values, budget))
-    notation = given.notation if given else _notation(texts, budget)
+    if given:
+        notation = given.notation
+    else:
+        notation = best_notation(
+            budget.common(tally(texts, lambda text: notations_of(text) or None), NOTATION_SHARE)
+        )
     if not notation:
         return _checked(
             Column(name, _categories(texts, budget.common(texts, budget.share_left - _RARE), budget))
@@ -87,17 +94,6 @@ def _given_categories(texts: Counter[str], values: Sequence[str], budget: Histog
     *noised, missing = budget.counts([counts[value] for value in (*values, "")], 1.0)
     categories = {value: max(count, 1, round(std / 4)) for value, count in zip(values, noised, strict=True)}
     return categories | ({"": missing} if missing > _CLEAR * std else {})
-
-
-def _notation(texts: Counter[str], budget: Histograms) -> Notation | None:
-    """The commonest notation, with the most decimals that are common. Whole numbers fit any other of numbers."""
-    common = list(budget.common(tally(texts, notation_of), NOTATION_SHARE))
-    if not common or not isinstance(common[0], Number):
-        return next(iter(common), None)
-    numbers = [notation for notation in common if isinstance(notation, Number)]
-    best = next((number for number in numbers if number.group), None)
-    best = best or next((number for number in numbers if number != Number()), Number())
-    return replace(best, decimals=max(number.decimals for number in numbers if number.point == best.point))
 
 
 def _categories(texts: Counter[str], common: dict[str, int], budget: Histograms) -> dict[str, int]:

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch.utils.data import TensorDataset
 
-from hushgrad._cli.jobs import Choice, Job, JobTrainer, Processes, drawn_once, joined, plan_text
+from hushgrad._cli.jobs import Choice, Job, JobTrainer, Processes, drawn_once, joined, plan_text, some
 from hushgrad._cli.synthesize import output
+from hushgrad._cli.synthesize.columns import UNKNOWN
 from hushgrad._cli.synthesize.model import TableModel
 from hushgrad._cli.synthesize.options import Options
 from hushgrad._cli.synthesize.plan import Settings, draw, left_out_text
@@ -47,6 +48,7 @@ class TableRun(JobTrainer):
             drawn = drawn_once(partial(draw, options, cells), folder, options, processes.ranks, repr(asked))
             self.columns = columns = output.columns_of(drawn)
             codes = torch.tensor([column.encode(cells.columns[column.name]) for column in columns]).T
+            self._lost = (codes == UNKNOWN).sum(0).tolist()  # it has no noise, and is for the console alone
             true_size = len(set(cells.owners)) if cells.owners else len(codes)
             job = Job(options, folder, Choice.restored(drawn), cells.owners, true_size)
             checked_description(job.description())
@@ -79,12 +81,15 @@ class TableRun(JobTrainer):
     def shown(self) -> str:
         identity, settings = self.identity, self.settings
         columns = [f"{column.name!r}: {column.summary()}" for column in self.columns]
+        lost = [f"{n:,} of {column.name!r}" for column, n in zip(self.columns, self._lost, strict=True) if n]
         hidden = f", with {identity['hidden']} hidden units" * bool(identity["hidden"])
         return plan_text(
             {
                 "task": f"a synthetic table of {identity['rows']:,} rows",
                 "columns": f"\n{'':18}".join(columns),
                 "left out": left_out_text(identity["left_out"]),
+                "cells lost": lost
+                and f"{some(lost)}, whose values are too rare to publish (shown only here; see --schema)",
                 "trains": f"a linear softmax for each column{hidden}",
                 **self.job.lines(self, settings.batch_size, round(settings.epochs, 1)),
                 "learning rate": f"{settings.learning_rate:g} at its peak",
