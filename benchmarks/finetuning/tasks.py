@@ -74,7 +74,7 @@ def pairs(data, folder):
         ]
 
     train, test = paired(banking(data, "train")), paired(banking(data, "test"))
-    return *written(folder, train, test), f"{SMALLER} --epochs 3", commonest(test)
+    return *written(folder, train, test), f"{SMALLER} --epochs 2", commonest(test)
 
 
 def films():
@@ -103,7 +103,7 @@ def years(data, folder):
     rows = [{"text": f"{title}: {', '.join(names)}", "label": year} for title, names, year in films()]
     spread = statistics.pstdev(row["label"] for row in rows[:1500])
     return (
-        *written(folder, rows[1500:], rows[:1500]),
+        *written(folder, rows[1500:4500], rows[:1500]),
         f"{SMALLER} --range 1900 2020 --head-only",
         f"{spread:.4g}",
     )
@@ -134,7 +134,7 @@ def notes(data, folder):
     return (
         train,
         test,
-        f"{model} --epochs 2 --batch-size 48",
+        f"{model} --epochs 1 --batch-size 32",
         partial(hushgrad, f"evaluate {model} --data {test}"),
     )
 
