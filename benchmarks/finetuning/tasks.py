@@ -119,13 +119,13 @@ def diseases(data, folder):
 
 
 def notes(data, folder):
-    """Consultations of at most 40 words."""
+    """Consultations of at most 30 words."""
     names = "TrainingSet", "TestSet-1-MEDIQA-Chat-2023", "TestSet-2-MEDIQA-Sum-2023"
     train, *tests = (
         [
             {"dialogue": row["dialogue"], "summary": row["section_text"]}
             for row in table(data / f"mts_dialog/MTS-Dialog-{name}.csv")
-            if len(row["dialogue"].split()) <= 40
+            if len(row["dialogue"].split()) <= 30
         ]
         for name in names
     )
@@ -134,7 +134,7 @@ def notes(data, folder):
     return (
         train,
         test,
-        f"{model} --epochs 1 --batch-size 32",
+        f"{model} --epochs 1 --batch-size 24",
         partial(hushgrad, f"evaluate {model} --data {test}"),
     )
 
