@@ -1,5 +1,6 @@
 import os
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,6 +10,10 @@ os.environ.setdefault("HF_HUB_OFFLINE", "1")  # importing bitsandbytes would ask
 # Without a GPU, Triton's interpreter runs the kernels. It is chosen when Triton is imported.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+    from triton.runtime.interpreter import interpreter_builder
+
+    # Half its time would go into checks for overflow, whose results only its debug mode reads.
+    interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)
 
 
 def pytest_addoption(parser):
