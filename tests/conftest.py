@@ -1,3 +1,4 @@
+import gc
 import os
 import random
 from dataclasses import replace
@@ -35,6 +36,13 @@ def _no_notes_at_home(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _small_heap():
+    """Hide the imported libraries' millions of objects from the collector. Each Opacus loop would scan them."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

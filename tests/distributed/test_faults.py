@@ -355,6 +355,7 @@ def test_a_rank_that_dies_ends_the_other_with_an_error(tmp_path):
     assert exit_codes(killed_at_step_2, 2, tmp_path, timeout=100) == [1, -signal.SIGKILL]
 
 
+@pytest.mark.heavy
 def test_torchrun_restarts_from_the_last_checkpoint(tmp_path):
     launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     command = [*launch, "--nproc-per-node=2", "--max-restarts=1", __file__, str(tmp_path)]

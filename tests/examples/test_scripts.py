@@ -153,6 +153,7 @@ def test_lora_trains_and_saves_only_the_adapter(corpus, tmp_path, capsys):
     assert all("lora_" in name for name in load_file(tmp_path / "out/adapter_model.safetensors"))
 
 
+@pytest.mark.heavy
 def test_a_run_stopped_under_fsdp_resumes_on_one_process(corpus, tmp_path, capsys):
     finetune_lm.main([*corpus, f"--output={tmp_path / 'whole'}"])
     whole = capsys.readouterr().out

@@ -230,7 +230,7 @@ def test_the_report_can_be_signed(hushgrad):
     assert hushgrad("report out --purpose Triage")[1].replace("- Purpose: `Triage`\n", "") == written
 
 
-@pytest.mark.parametrize("options", ["", "--whole-model"])
+@pytest.mark.parametrize("options", ["", pytest.param("--whole-model", marks=pytest.mark.heavy)])
 def test_a_second_run_counts_the_first_on_any_machine(hushgrad, monkeypatch, options, tmp_path):
     assert hushgrad(f"{COMPLETION} --epsilon 2 {options}")[0] == 0
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "elsewhere"))

@@ -27,7 +27,7 @@ def noise(offset, std=0.7, step=3, decay=0.0):
     return Noise(KEY, step, 5, offset, std, 3.0, decay=decay)
 
 
-def results(device="cpu"):
+def results(device="cpu", kinds=KINDS):
     generator = torch.Generator().manual_seed(0)
 
     def random(*shape, dtype=F32):
@@ -46,7 +46,7 @@ def results(device="cpu"):
     rows = torch.tensor([9, 0, 2**35, 9, COARSE_ELEMENT // 32], device=device)
     found["row_noise"] = [row_noise(KEY, 3, 5, rows, width) for width in (32, 7)]
 
-    for dtype, state, master, draws in KINDS:
+    for dtype, state, master, draws in kinds:
         batch, tensors, noisy = AdamBatch(), [], draws > 0
         # The last has a whole chunk, of both the parameter and its noise, at aligned addresses.
         shapes = [
@@ -73,6 +73,6 @@ def results(device="cpu"):
     return found
 
 
-def results_on(backend):
+def results_on(backend, kinds=KINDS):
     with new_kernels(backend):
-        return results()
+        return results(kinds=kinds)

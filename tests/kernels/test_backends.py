@@ -10,11 +10,11 @@ from hushgrad import FusedAdam
 from hushgrad._kernels import Noise, cpu, kernels_for, plain
 
 from . import backend_cases
-from .backend_cases import F64
+from .backend_cases import F64, KINDS
 
 
-def assert_like_the_cpu(found, fp64_slack=0.0):
-    expected = backend_cases.results()
+def assert_like_the_cpu(found, fp64_slack=0.0, kinds=KINDS):
+    expected = backend_cases.results(kinds=kinds)
     assert found.keys() == expected.keys()
     for name in expected:
         for ours, theirs in zip(found[name], expected[name], strict=True):
@@ -29,10 +29,11 @@ def test_plain_torch_gives_the_same_bits(monkeypatch):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the kernels run on the GPU")
-def test_triton_gives_the_same_bits_in_its_interpreter():
+@pytest.mark.parametrize("kinds", [KINDS[4:5], pytest.param(KINDS, marks=pytest.mark.heavy)])
+def test_triton_gives_the_same_bits_in_its_interpreter(kinds):
     from hushgrad._kernels import cuda
 
-    assert_like_the_cpu(backend_cases.results_on(cuda))
+    assert_like_the_cpu(backend_cases.results_on(cuda, kinds), kinds=kinds)
 
 
 @pytest.mark.parametrize("device_type", ["mps", "cuda"])

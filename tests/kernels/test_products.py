@@ -13,7 +13,7 @@ from hushgrad._torch.precision import round_to_tf32
 each_arithmetic = pytest.mark.parametrize("arithmetic", ARITHMETICS)
 
 
-@pytest.fixture(params=range(3))
+@pytest.fixture(params=[0, 1, pytest.param(2, marks=pytest.mark.heavy)])
 def rng(request, monkeypatch):
     """Every other seed runs with the tiles of a GPU that has less shared memory, and so few processors that
     the examples are not split."""

@@ -90,9 +90,16 @@ def seeded_run(optimizer=hushgrad.FusedAdam, **options):
     return torch.cat([model.weight.flatten(), model.bias]), backend_of(trainer.report())
 
 
-@pytest.mark.parametrize("optimizer", [hushgrad.FusedAdam, torch.optim.SGD])
 @pytest.mark.parametrize("fault", SPOILT_TASKS)
-@pytest.mark.parametrize("backend", [cpu, pytest.param(cuda, marks=interpreted)], ids=["numba", "triton"])
+@pytest.mark.parametrize(
+    ("backend", "optimizer"),
+    [
+        pytest.param(cpu, hushgrad.FusedAdam, id="numba-FusedAdam"),
+        pytest.param(cpu, torch.optim.SGD, id="numba-SGD"),
+        pytest.param(cuda, hushgrad.FusedAdam, id="triton-FusedAdam", marks=interpreted),
+        pytest.param(cuda, torch.optim.SGD, id="triton-SGD", marks=[interpreted, pytest.mark.heavy]),
+    ],
+)
 def test_spoilt_noise_gives_way_to_plain_torch(backend, fault, optimizer):
     expected, name = seeded_run(optimizer)
     assert name == "numba"

@@ -13,14 +13,13 @@ import pytest
 
 from . import targets
 
-# Compiling takes seconds for each kernel, so the quick run gives each GPU another arithmetic beside bf16.
-QUICK = {80: ("bfloat16",), 89: ("bfloat16", "tf32"), 90: ("bfloat16", "float16")}
+# Compiling takes seconds for each kernel, so the quick run has one GPU and one arithmetic.
 EVERY = ("bfloat16", "float16", "tf32", "float32")
 RUNS = [
-    *(pytest.param(run, id=f"sm_{run[0]}") for run in QUICK.items()),
+    pytest.param((90, ("bfloat16",)), id="sm_90"),
     *(
         pytest.param((capability, EVERY), id=f"sm_{capability} in full", marks=pytest.mark.heavy)
-        for capability in QUICK
+        for capability in (80, 89, 90)
     ),
 ]
 
@@ -33,10 +32,11 @@ def compiled(capability, arithmetics):
         command += [str(capability), *arithmetics]
         variables = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": folder}
         variables["TRITON_DEFAULT_FP_FUSION"] = str(capability % 2)  # no kernel may follow that default
-        subprocess.run(command, env=variables, check=True, timeout=380)
+        subprocess.run(command, env=variables, check=True, timeout=1000)
         return json.loads(Path(folder, "found.json").read_text())
 
 
+@pytest.mark.timeout(1100)
 @pytest.mark.parametrize("run", RUNS)
 def test_each_kernel_fits_in_shared_memory_and_keeps_its_loop_in_registers(run):
     found = compiled(*run)
@@ -68,7 +68,7 @@ def test_a_self_check_covers_the_very_binary_that_runs_and_fusion_is_stated(run)
     assert "fma.rn.f32" in found["squares, bfloat16"]["ptx"]
 
 
-@pytest.mark.parametrize("run", RUNS[:3])
+@pytest.mark.parametrize("run", RUNS)
 def test_noise_and_adam_have_wide_loads_and_exact_arithmetic(run):
     found = compiled(*run)
     for name in (*targets.ADAM_KINDS, "normals"):

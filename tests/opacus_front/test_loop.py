@@ -233,7 +233,7 @@ def log(history, out, y, loss=None):
     "criterion", [F.cross_entropy, SMOOTHED, nn.CrossEntropyLoss(torch.ones(3).double())]
 )
 def test_logging_is_harmless_around_a_plain_criterion(place, criterion):
-    history = []
+    history, criterion = [], copy.deepcopy(criterion)  # out of the frozen heap
 
     def loss_fn(model, batch):
         x, y = batch
