@@ -1,6 +1,8 @@
 import gc
+import itertools
 import os
 import random
+from collections import defaultdict
 from dataclasses import replace
 
 import numpy as np
@@ -21,8 +23,14 @@ def pytest_addoption(parser):
     parser.addoption("--heavy", action="store_true", help="also run the tests marked heavy")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     """Deselect, so that a skip in the summary always means something."""
+    cases = defaultdict(itertools.count)
+    for item in items:
+        mark = not item.get_closest_marker("cuda") and item.get_closest_marker("quick_every")
+        if mark and next(cases[item.path, item.originalname]) % mark.args[0]:
+            item.add_marker(pytest.mark.heavy)
     wanted = {"heavy": config.getoption("--heavy"), "cuda": torch.cuda.is_available()}
     left_out = {
         item for item in items if not all(wanted.get(mark.name, True) for mark in item.iter_markers())

@@ -73,6 +73,7 @@ def pinned(monkeypatch):
         ),
     ],
 )
+@pytest.mark.quick_every(2)
 def test_the_command_publishes_the_same_with_or_without_an_unusual_row(
     hushgrad, pinned, tmp_path, form, options
 ):

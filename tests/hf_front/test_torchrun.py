@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from hf_front import tiny
 from support.ranks import environment
@@ -45,6 +46,7 @@ def on_each_rank(folder):
     torch.distributed.destroy_process_group()
 
 
+@pytest.mark.heavy
 def test_two_processes_equal_one_and_resume_on_either(tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     done = subprocess.run(

@@ -60,6 +60,7 @@ def check_ghost(backend, left, right, whole_right):
 
 
 @each_arithmetic
+@pytest.mark.quick_every(3)
 def test_outer_products(rng, arithmetic, triton_backend):
     dtype, tokens = triton_backend.use(arithmetic), rng.choice([2, 17, 64, 135])
     widths = rng.sample([1, 7, 48, 130, 1100], 2)
@@ -89,6 +90,7 @@ def test_a_gram_sum_of_many_tiles_and_restarts_beside_a_short_one(triton_backend
 
 @each_arithmetic
 @pytest.mark.parametrize("channels", [3, 16])
+@pytest.mark.quick_every(3)
 def test_convolutions(rng, channels, arithmetic, triton_backend, monkeypatch):
     dtype, dims, groups = triton_backend.use(arithmetic), rng.randint(1, 3), rng.choice([1, 1, 2])
     kernel, strides, dilations = (tuple(rng.randint(1, most) for _ in range(dims)) for most in (3, 2, 2))
@@ -119,6 +121,7 @@ def test_convolutions(rng, channels, arithmetic, triton_backend, monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.quick_every(2)
 def test_dense_records(rng, dtype, triton_backend):
     batch, products = rng.choice([3, 70]), triton_backend.products()
     blocks = [

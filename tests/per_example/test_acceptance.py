@@ -6,7 +6,6 @@ under the trainer and in an Opacus loop.
 
 import contextlib
 import enum
-import gc
 import random
 import warnings
 
@@ -28,14 +27,6 @@ from hushgrad.opacus.utils.batch_memory_manager import wrap_data_loader
 
 BOUND, STEPS = 0.01, 3
 every_start = pytest.mark.parametrize("start", [0, 2], ids=["from the start", "late"])
-
-
-@pytest.fixture(scope="module", autouse=True)
-def few_objects():
-    """Each private loop begins with a look at all of the process's objects, which takes long in a test run."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 class Loop:
@@ -176,6 +167,7 @@ IN_MODEL = MIXERS | {
 @every_start
 @pytest.mark.parametrize("name", IN_MODEL)
 @both_fronts
+@pytest.mark.quick_every(3)
 def test_in_the_model(front, name, start):
     def program(is_on):
         return two_layers(lambda x: IN_MODEL[name](x) if is_on() else x), wavy_loss, {}
@@ -236,6 +228,7 @@ PADDED_LENGTH = {
 @every_start
 @pytest.mark.parametrize("name", PADDED_LENGTH)
 @both_fronts
+@pytest.mark.quick_every(3)
 def test_in_the_padded_length(front, name, start):
     def program(is_on):
         options = {"collate_fn": lambda rows: pad_sequence(rows, batch_first=True)}
@@ -256,6 +249,7 @@ def loss_of_any_batch(model, batch):
 @every_start
 @pytest.mark.parametrize("name", sorted(collators.MIXING.keys() - {"mixup and noise", "needs company"}))
 @both_fronts
+@pytest.mark.quick_every(3)
 def test_in_the_collator(front, name, start):
     def program(is_on):
         def collate(items):
@@ -321,6 +315,7 @@ STATISTICS = {
 @pytest.mark.parametrize("place", ["model", "loss", "collator", "dataset"])
 @pytest.mark.parametrize("name", STATISTICS)
 @both_fronts
+@pytest.mark.quick_every(5)
 def test_in_state(front, name, place, start):
     parts = (
         3 if (front, name, place) != (Loop, "a count of calls", "loss") else None
@@ -458,6 +453,7 @@ def classifier():
 
 @every_start
 @pytest.mark.parametrize("name", loops.LOSSES)
+@pytest.mark.quick_every(5)
 def test_in_the_loops_loss(name, start):
     def program(is_on):
         return (
@@ -485,6 +481,7 @@ def test_in_a_python_value_that_the_model_returns(kind):
 
 @every_start
 @pytest.mark.parametrize("name", loops.INPUTS)
+@pytest.mark.quick_every(3)
 def test_in_the_loops_inputs(name, start):
     def program(is_on):
         return (

@@ -151,6 +151,7 @@ def test_a_label_that_is_no_class_is_an_error(label):
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "autocast"])
 @pytest.mark.parametrize("tokens", [5, 9])
+@pytest.mark.quick_every(5)
 def test_one_added_example_moves_the_sum_by_the_clipping_norm(precision, tokens, storage):
     model, items = (
         Model(tied=True).to(torch.bfloat16 if precision == "bf16" else torch.float32),

@@ -51,6 +51,7 @@ def linear_loss(model, x):
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 @pytest.mark.parametrize("method", ["ghost", "fast"])
 @pytest.mark.parametrize(("index", "case"), list(enumerate(OPERATIONS)), ids=OPERATIONS)
+@pytest.mark.quick_every(3)
 def test_operations(index, case, method, triton_backend):
     arithmetic = list(ARITHMETICS)[(index + 2 * (method == "fast")) % 4]
     (model, items), dtype = CASES[case](), triton_backend.use(arithmetic)
@@ -67,6 +68,7 @@ def convolutions():
 
 @pytest.mark.parametrize("method", ["ghost", "fast"])
 @pytest.mark.parametrize("arithmetic", ARITHMETICS)
+@pytest.mark.quick_every(3)
 def test_micro_batches_groups_and_a_dropped_example(arithmetic, method, triton_backend):
     dtype = triton_backend.use(arithmetic)
     model, items = convolutions().to(triton_backend.device, dtype), floats(16, 5, 5, count=7, dtype=dtype)
@@ -97,6 +99,7 @@ def test_micro_batches_groups_and_a_dropped_example(arithmetic, method, triton_b
         ("vit", "bf16", "auto"),
     ],
 )
+@pytest.mark.quick_every(3)
 def test_architectures(name, arithmetic, method, triton_backend):
     case, dtype = FAST[name], triton_backend.use(arithmetic)
     model = case.build(dtype=dtype).to(triton_backend.device)
@@ -124,6 +127,7 @@ def test_fp16_neither_underflows_nor_overflows(method, entry, triton_backend):
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize("method", ["ghost", "fast"])
 @pytest.mark.parametrize("arithmetic", ["bf16", "tf32"])
+@pytest.mark.quick_every(3)
 def test_tokens_that_cancel_are_clipped_to_the_bound_exactly(arithmetic, method, tied, triton_backend):
     """Rounding a factor after it was measured would show here, tenfold."""
     dtype = triton_backend.use(arithmetic)

@@ -48,6 +48,7 @@ def bag_model(weighted=False, **options):
 @pytest.mark.parametrize("padding_idx", [None, -2])
 @pytest.mark.parametrize("form", ["2-D", "offsets", "last offset"])
 @pytest.mark.parametrize("mode", ["sum", "weighted", "sparse", "mean", "max"])
+@pytest.mark.quick_every(3)
 def test_equals_the_loop(mode, form, padding_idx, route):
     model = bag_model(
         mode == "weighted",
