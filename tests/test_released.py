@@ -51,9 +51,9 @@ def test_a_report_opens_whole_and_names_the_relation_that_holds(saved, capsys):
     }
     kept -= {"trust_model", "assumptions", "not_covered", "cautions", "attack", "earlier"}
     kept -= {"epsilon", "accountant"} if old.get("earlier") else set()
-    assert {key: new[key] for key in kept} == {key: old[key] for key in kept} and new["epsilon"] >= old[
-        "epsilon"
-    ]
+    for key in kept:  # ε is computed anew, and another CPU gives other last digits
+        assert new[key] == (pytest.approx(old[key], rel=1e-9) if key.startswith("epsilon") else old[key]), key
+    assert new["epsilon"] >= old["epsilon"] * (1 - 1e-9)
     assert new["description"].items() >= (old.get("description", {}) | {"purpose": "A test"}).items()
     assert (new["neighbouring_relation"], new["cautions"].keys()) == ("zero_out", old["cautions"].keys())
     assert main(["report", str(STORED / saved)]) == 0 and "with a blank" in capsys.readouterr().out
