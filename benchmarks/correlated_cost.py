@@ -13,7 +13,7 @@ import re
 from pathlib import Path
 
 import torch
-from kernels import DIVISOR, LARGE, STD, medians, parameters
+from noise_and_adam import DIVISOR, LARGE, STD, medians, parameters
 
 from hushgrad import FusedAdam
 from hushgrad._kernels import Noise

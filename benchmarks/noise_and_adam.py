@@ -1,6 +1,6 @@
 """Time FusedAdam and the noise kernels against torch, on the CPU or on CUDA.
 
-    python benchmarks/kernels.py [--device cuda] [--rounds 9] [CASE ...]
+    python benchmarks/noise_and_adam.py [--device cuda] [--rounds 9] [CASE ...]
 
 The two sides of a case, and a plain copy, take turns in one process. Each figure is a median. The last column
 is the bytes that hushgrad must read and write, over its time, as a share of the copy's bytes over its time.
