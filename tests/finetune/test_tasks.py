@@ -239,7 +239,7 @@ def test_the_metrics_equal_counts_by_hand():
     tags = ["I-a", "I-a", "B-a", "I-b", "O", "B-b", "I-b"]
     assert spans(tags) == [("a", 0, 2), ("a", 2, 3), ("b", 3, 4), ("b", 5, 7)]
     matches = Matches({("x", 0), ("x", 1), ("y", 2)}, {("x", 0), ("z", 1), ("y", 2), ("y", 3)})
-    assert (matches.micro_f1, matches.macro_f1) == ("57.1%", "44.4%")
+    assert list(matches.scores("micro-F1"))[:2] == [("micro-F1", "57.1%"), ("macro-F1", "44.4%")]
     found = rouge("The cat sat down.", "Down, the cat lay and sat")
     assert found == pytest.approx({"ROUGE-1": 0.8, "ROUGE-2": 0.25, "ROUGE-L": 0.6})
 

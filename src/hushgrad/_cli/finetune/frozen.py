@@ -13,6 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 from hushgrad._core.errors import SettingError
 from hushgrad._core.extras import require
+from hushgrad._torch.precision import autocast_input
 
 
 def loading_options(config: Any, bits: int | None, device: torch.device) -> dict[str, Any]:
@@ -110,9 +111,7 @@ class _UnpackedProduct(torch.autograd.Function):
 
 
 def _product(layer: Any, unpack: Callable[[Any], Tensor], x: Tensor) -> Tensor:
-    if torch.is_autocast_enabled(x.device.type):
-        x = x.to(torch.get_autocast_dtype(x.device.type))
-    output: Tensor = _UnpackedProduct.apply(x, partial(unpack, layer))  # type: ignore[no-untyped-call]
+    output: Tensor = _UnpackedProduct.apply(autocast_input(x), partial(unpack, layer))  # type: ignore[no-untyped-call]
     return output if layer.bias is None else output + layer.bias.to(output.dtype)
 
 

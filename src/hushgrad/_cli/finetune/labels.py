@@ -11,9 +11,8 @@ from hushgrad._cli.files import Examples, InputError, label_of, read_labels
 from hushgrad._cli.finetune.pooling import rows_by_label
 from hushgrad._cli.finetune.settings import CENTRE_SHARE, HEAD_SHARE, HeadStage, Options, adapters_help
 from hushgrad._cli.finetune.tasks import Pooled, Regression, Task
-from hushgrad._cli.jobs import Choice
+from hushgrad._cli.jobs import Choice, whole_noise
 from hushgrad._core.errors import SettingError
-from hushgrad._privacy.accounting import least_noise
 from hushgrad._privacy.mechanisms import Keys, label_counts
 
 
@@ -49,10 +48,10 @@ def held(train: Examples, kind: type[Task]) -> Counter[str]:
     return Counter(label for row in train.rows for label in set(kind.labels_in(row)))
 
 
-def votes(train: Examples, kind: type[Task], units: Sequence[Hashable]) -> Counter[str]:
-    """How many units count for each label. Each counts for one at most."""
+def votes(train: Examples, kind: type[Task], units: Sequence[Hashable], distinct: int) -> Counter[str]:
+    """How many units count for each of the `distinct` labels. Each counts for one at most."""
     cast = [(label, unit) for row, unit in zip(train.rows, units, strict=True) if (label := kind.vote(row))]
-    if not kind.fewest_labels <= (distinct := len(held(train, kind))) <= max(len(train.rows) / 2, 2):
+    if not kind.fewest_labels <= distinct <= max(len(train.rows) / 2, 2):
         raise InputError(
             f"{train.path} has {len(train.rows):,} rows and {distinct:,} distinct labels, but a classifier needs two "
             "or more, each with several rows. Check --label-column, or give --labels, --task regression or --task text."
@@ -84,7 +83,7 @@ def draw(
     if not issubclass(kind, Pooled):
         stage = None
     elif selection := choice.selection:
-        noise = least_noise(options.epsilon, options.delta_for(choice.size), 1.0, 1)
+        noise = whole_noise(options, choice.size)
         if not stage:
             rows = choice.size // len(labels)
             if counts:

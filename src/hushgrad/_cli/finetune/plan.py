@@ -38,7 +38,8 @@ class Plan:
         given = labels.given_labels(options, kind)
         held, counts = Counter[str](), None
         if kind.fewest_labels and not given:
-            held, counts = labels.held(train, kind), labels.votes(train, kind, units)
+            held = labels.held(train, kind)
+            counts = labels.votes(train, kind, units, len(held))
             counts = counts if options.is_private else held
         asked = _asked_stage(options, train, model) if issubclass(kind, Pooled) else None
         trained = model.config if models.has_head(model.config, kind.auto_model) else None

@@ -11,6 +11,7 @@ from hushgrad._cli.job_options import JobOptions
 from hushgrad._cli.jobs.folder import Folder
 from hushgrad._core.errors import SettingError, check_count
 from hushgrad._distributed import Ranks
+from hushgrad._privacy.accounting import least_noise
 from hushgrad._privacy.mechanisms import Keys, Selection, new_secret
 from hushgrad._storage.checkpoint import restored_selection, stored_selection
 
@@ -33,7 +34,6 @@ class Choice:
         keys: Keys | None,
         *,
         fewest: int = 2,
-        remedy: str = "If the names are known without the data, give them with --labels.",
     ) -> "Choice":
         """Noise the size, and select the labels from any `counts`. A dry run has no `keys`, and so draws no noise."""
         if not options.is_private:
@@ -47,7 +47,8 @@ class Choice:
         if len(labels := selection.labels(counts, keys) if keys else passing) < fewest:
             raise SettingError(
                 f"Too few labels are common enough to be published privately: at this epsilon each needs more than "
-                f"about {selection.threshold:.0f} {'people' if options.person_column else 'rows'}. {remedy} "
+                f"about {selection.threshold:.0f} {'people' if options.person_column else 'rows'}. "
+                "If the names are known without the data, give them with --labels. "
                 "Do not just try again: each draw spends a little epsilon."
             )
         return cls(size, labels, selection)
@@ -62,6 +63,11 @@ class Choice:
         return cls(
             check_count("dataset_size", stored["dataset_size"]), list(map(str, stored["labels"])), selection
         )
+
+
+def whole_noise(options: JobOptions, size: int) -> float:
+    """The noise on one count that took the whole budget. A run without privacy has the settings of one at ε = 8."""
+    return least_noise(options.epsilon if options.is_private else 8.0, options.delta_for(size), 1.0, 1)
 
 
 def drawn_once(

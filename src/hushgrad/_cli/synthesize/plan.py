@@ -5,22 +5,15 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from hushgrad._cli.files import InputError
-from hushgrad._cli.job_options import JobOptions
-from hushgrad._cli.jobs import Choice
+from hushgrad._cli.jobs import Choice, whole_noise
 from hushgrad._cli.synthesize.options import Options
 from hushgrad._cli.synthesize.reading import Cells
 from hushgrad._cli.synthesize.survey import NOTATION_SHARE, LeftOut, is_identifier, one_row_each, survey
-from hushgrad._privacy.accounting import least_noise
 from hushgrad._privacy.mechanisms import Histograms, Keys
 
 _DELTA_SHARE = 0.1
 _STEPS = 300
 _MOST_CODES = 5000  # the model has a weight for each pair of them
-
-
-def whole_noise(options: JobOptions, size: int) -> float:
-    """The noise on one count that took the whole budget. A run without privacy has the settings of one at ε = 8."""
-    return least_noise(options.epsilon if options.is_private else 8.0, options.delta_for(size), 1.0, 1)
 
 
 def draw(options: Options, cells: Cells, keys: Keys | None) -> dict[str, Any]:

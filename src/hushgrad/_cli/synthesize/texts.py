@@ -13,11 +13,10 @@ from hushgrad._cli.finetune.plan import Plan
 from hushgrad._cli.finetune.run import ModelRun, Setup
 from hushgrad._cli.finetune.settings import settle
 from hushgrad._cli.finetune.tasks import Classification, Encoded, Task
-from hushgrad._cli.jobs import Choice, Job, Processes, drawn_once, joined, some
+from hushgrad._cli.jobs import Choice, Job, Processes, drawn_once, joined, some, whole_noise
 from hushgrad._cli.synthesize import output
 from hushgrad._cli.synthesize.guidance import prompts_for, text_rows
 from hushgrad._cli.synthesize.options import Options
-from hushgrad._cli.synthesize.plan import whole_noise
 from hushgrad._core.errors import SettingError
 from hushgrad._privacy.mechanisms import Histograms, Keys, label_counts
 

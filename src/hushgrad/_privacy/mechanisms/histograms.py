@@ -9,13 +9,13 @@ from typing import TypeVar
 import numpy as np
 
 from hushgrad._privacy.mechanisms.keys import Keys
+from hushgrad._privacy.mechanisms.scalars import grid_spacing
 
 Key = TypeVar("Key", bound=Hashable)
 Value = TypeVar("Value")
 
 # However large ε is, and even without privacy, a value that fewer hold is not published.
 _LEAST_THRESHOLD = 20.0
-_GRID_BITS = 11  # see `scalars.noised`
 
 
 class Histograms:
@@ -74,4 +74,4 @@ def tally(counts: Mapping[Value, int], place: Callable[[Value], Key | None]) -> 
 
 
 def _spacing(std: float) -> int:
-    return 1 << max(0, math.frexp(std)[1] - _GRID_BITS)
+    return max(1, int(grid_spacing(std)))

@@ -8,6 +8,11 @@ from hushgrad._privacy.mechanisms.keys import Keys
 _GRID_BITS = 11
 
 
+def grid_spacing(std: float) -> float:
+    """The power of two to which a value with noise of deviation `std` is rounded."""
+    return math.ldexp(1.0, math.frexp(std)[1] - _GRID_BITS)
+
+
 def noised(total: float, std: float, keys: Keys, step: int, stream: int) -> float:
     """`total` plus independent Gaussian noise, rounded to a grid that depends on `std` alone.
 
@@ -22,5 +27,5 @@ def noised(total: float, std: float, keys: Keys, step: int, stream: int) -> floa
         return total
     held = torch.tensor([total], dtype=torch.float64, device="cpu")
     add_noise([held], [Noise(keys.noise, step, stream, 0, std, 1.0)])
-    value, spacing = float(held), math.ldexp(1.0, math.frexp(std)[1] - _GRID_BITS)
+    value, spacing = float(held), grid_spacing(std)
     return value - math.remainder(value, spacing) if spacing and math.isfinite(value) else value

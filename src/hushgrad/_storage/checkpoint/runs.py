@@ -141,7 +141,7 @@ def stored_selection(selection: Selection) -> dict[str, float]:
 
 def restored_selection(stored: Mapping[str, Any]) -> Selection:
     keys = ("size_epsilon", "label_noise", "label_delta", "head_noise")
-    return Selection(*(_amount({"head_noise": 0.0, **stored}, key) for key in keys))
+    return Selection(*(_amount(stored, key) for key in keys))
 
 
 def stored_ledger(ledger: Ledger) -> dict[str, Any]:

@@ -41,9 +41,7 @@ class Classification(Pooled):
     def scores(self, encoded: Encoded, infer: Infer) -> Iterator[tuple[str, str]]:
         found = {(row["prediction"], at) for at, row in enumerate(self.predictions(encoded, infer))}
         matches = Matches(found, {(row["label"], at) for at, row in enumerate(encoded.rows)})
-        yield "accuracy", matches.micro_f1
-        yield "macro-F1", matches.macro_f1
-        yield from matches.by_label()
+        return matches.scores("accuracy")
 
     def predictions(self, encoded: Encoded, infer: Infer) -> list[Row]:
         chances, numbers = torch.stack(infer(self.logits)).softmax(1).max(1)

@@ -84,10 +84,7 @@ class Entities(Task):
             {(kind, (at, start, end)) for at, row in enumerate(rows) for kind, start, end in spans(row[role])}
             for rows, role in ((self.predictions(encoded, infer), "prediction"), (encoded.rows, "tags"))
         )
-        matches = Matches(found, wanted)
-        yield "entity F1", matches.micro_f1
-        yield "macro-F1", matches.macro_f1
-        yield from matches.by_label()
+        return Matches(found, wanted).scores("entity F1")
 
     def predictions(self, encoded: Encoded, infer: Infer) -> list[Row]:
         """A word has the tag of its first token, and O if it was truncated away."""

@@ -19,15 +19,10 @@ class Matches:
         )
         self._labels = sorted(self._found | self._wanted)
 
-    @property
-    def micro_f1(self) -> str:
-        return f"{_f1(self._right.total(), self._found.total(), self._wanted.total()):.1%}"
-
-    @property
-    def macro_f1(self) -> str:
-        return f"{statistics.fmean([self._f1_of(label) for label in self._labels] or [0]):.1%}"
-
-    def by_label(self) -> Iterator[tuple[str, str]]:
+    def scores(self, micro_name: str) -> Iterator[tuple[str, str]]:
+        """The micro-F1 under the task's name for it, the macro-F1, and a line for each label."""
+        yield micro_name, f"{_f1(self._right.total(), self._found.total(), self._wanted.total()):.1%}"
+        yield "macro-F1", f"{statistics.fmean([self._f1_of(label) for label in self._labels] or [0]):.1%}"
         for label in self._labels:
             right, found, wanted = self._right[label], self._found[label], self._wanted[label]
             yield (

@@ -44,10 +44,7 @@ class MultiLabel(Pooled):
             {(label, at) for at, row in enumerate(rows) for label in row[role]}
             for rows, role in ((self.predictions(encoded, infer), "prediction"), (encoded.rows, "label"))
         )
-        matches = Matches(found, wanted)
-        yield "micro-F1", matches.micro_f1
-        yield "macro-F1", matches.macro_f1
-        yield from matches.by_label()
+        return Matches(found, wanted).scores("micro-F1")
 
     def predictions(self, encoded: Encoded, infer: Infer) -> list[Row]:
         return [
