@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from hushgrad._privacy.mechanisms import Keys, Selection, label_counts, make_plan, new_secret
+from hushgrad._privacy.mechanisms import Keys, Selection, make_plan, new_secret, one_row_each
 
 
 def keys(count):
@@ -52,6 +52,6 @@ def test_a_label_passes_as_often_as_its_noised_count_would():
 
 def test_a_person_counts_for_one_label():
     labels, owners = "aaab" * 400, [f"p{row // 4}" for row in range(1600)]
-    counts, without_one = label_counts(labels, owners), label_counts(labels[4:], owners[4:])
+    counts, without_one = (Counter(one_row_each(labels[n:], owners[n:])) for n in (0, 4))
     assert counts.total() == 400 and 70 < counts["b"] < 130
     assert (counts - without_one).total() == 1 and not without_one - counts

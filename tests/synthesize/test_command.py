@@ -239,6 +239,11 @@ def test_labelled_text_is_drawn_by_the_noised_counts_and_is_judged(hushgrad, run
     assert runs[0].setup.encoded.rows[0] == {"prompt": "Topic: very bad\nText:", "completion": " a b"}
     assert hushgrad("generate --model out --samples 3 --output more.csv")[0] == 0
     assert [list(row) for row in read_csv("more.csv")] == [["Label", "Text"]] * 3
+    stored = json.loads(Path("out/synthesize.json").read_bytes())["run"]
+    counts = stored.pop("token_counts")
+    assert counts["good"]["c"] > 50 > 5 > counts["very_bad"].get("c", 0)
+    Path("out/synthesize.json").write_text(json.dumps({"format": 1, "run": stored}))
+    assert hushgrad("generate --model out --samples 3 --output from-format-1.csv")[0] == 0
     write_csv(
         "out/synthetic.csv", [{"Label": label, "Text": "z"} for label in ("good", "very_bad", "very_bad")]
     )

@@ -36,7 +36,7 @@ class Releases:
     def __init__(self, monkeypatch):
         self.first, self.inside = [], False
         self.begin()
-        for name in ("counts", "common"):
+        for name in ("counts", "common", "sums"):
             monkeypatch.setattr(Histograms, name, self.pinned(getattr(Histograms, name)))
         monkeypatch.setattr(Selection, "noised_size", lambda *_: 600)
         monkeypatch.setattr("hushgrad._training.step.noised", lambda *_: 1.0)
@@ -45,11 +45,14 @@ class Releases:
         self.number, self.cost, self.most_cost, self.most_delta = 0, 0.0, 0.0, 0.0
 
     def pinned(self, release):
-        def replayed(histograms, counts, share):
+        def replayed(histograms, counts, *arguments):
             if self.inside:
-                return release(histograms, counts, share)
-            self.inside = True
-            result, std = release(histograms, counts, share), histograms.std(share)
+                return release(histograms, counts, *arguments)
+            self.inside, share = True, arguments[-1]
+            counts = list(counts) if release.__name__ == "sums" else counts
+            result, std = release(histograms, counts, *arguments), histograms.std(share)
+            if release.__name__ == "sums":  # without keys, and on a fine grid
+                counts = release(Histograms(1e-12, 0, None), counts, *arguments).tolist()
             self.inside = False
             cells = counts if isinstance(counts, dict) else dict(enumerate(counts))
             if self.number == len(self.first):
@@ -57,7 +60,7 @@ class Releases:
             before, result = self.first[self.number]
             self.number += 1
             moved = sum((cells.get(key, 0) - before.get(key, 0)) ** 2 for key in {*cells, *before})
-            assert moved <= 1
+            assert moved <= 1 + 1e-9
             self.cost += moved / std**2
             self.most_cost += 1 / std**2
             if release.__name__ == "common":
@@ -107,7 +110,7 @@ def test_labelled_text_publishes_only_what_is_paid_for(hushgrad, monkeypatch, op
     releases, found = Releases(monkeypatch), []
     rows = [FORMS["labels"](*said) | {"who": number} for number, said in enumerate(SAID)]
     odd = [
-        {"phone": "555", "text": "zebra " * 60, "label": label, "who": "x"}
+        {"phone": "555", "text": "zebra good bad a b c d " * 60, "label": label, "who": "x"}
         for label in ("good", "rare-diagnosis")
     ]
     for added in [[], odd[:1] * 30 + odd] if options else [[], odd[:1], odd[1:]]:
@@ -116,6 +119,10 @@ def test_labelled_text_publishes_only_what_is_paid_for(hushgrad, monkeypatch, op
         assert hushgrad(f"{TEXT} --rows 2 --max-length 16 --micro-batch-size 50 {options}")[0] == 0
         charged = json.loads(Path("out/privacy_report.json").read_bytes())["selection"]
         assert releases.most_cost == pytest.approx(charged["head_noise"] ** -2) and charged["label_delta"]
+        if (
+            not options
+        ):  # a row of a selected label moves both releases as far as is charged, and any other neither
+            assert releases.cost == pytest.approx(releases.most_cost * (added == odd[:1]))
         files = published()
         del files["out/adapter_model.safetensors"], files["out/synthetic.csv"]
         found.append(files)

@@ -13,7 +13,7 @@ from hushgrad._cli.finetune.settings import CENTRE_SHARE, HEAD_SHARE, HeadStage,
 from hushgrad._cli.finetune.tasks import Pooled, Regression, Task
 from hushgrad._cli.jobs import Choice, whole_noise
 from hushgrad._core.errors import SettingError
-from hushgrad._privacy.mechanisms import Keys, label_counts
+from hushgrad._privacy.mechanisms import Keys, one_row_each
 
 
 def given_labels(options: Options, kind: type[Task]) -> list[str]:
@@ -57,7 +57,7 @@ def votes(train: Examples, kind: type[Task], units: Sequence[Hashable], distinct
             "or more, each with several rows. Check --label-column, or give --labels, --task regression or --task text."
         )
     # Each of a person's labels has the same chance, so that one that is rare within everyone's rows passes too.
-    return label_counts(*zip(*set(cast), strict=True))
+    return Counter(one_row_each(*zip(*sorted(set(cast)), strict=True)))
 
 
 def draw(

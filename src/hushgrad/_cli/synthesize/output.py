@@ -25,13 +25,15 @@ _AT_A_TIME = 8192
 
 
 def folder_at(path: Path) -> Folder:
-    return Folder(path, RUN_FILE, 1, _restored)
+    return Folder(path, RUN_FILE, 2, _restored)
 
 
 def _restored(run: dict[str, Any], version: int) -> dict[str, Any]:
     Choice.restored(run)
     if run["task"] == "table":
         columns_of(run)
+    elif version == 1:  # it released no counts of tokens
+        run["token_counts"] = {label: {} for label in run["label_counts"]}
     return run
 
 

@@ -8,8 +8,8 @@ from hushgrad._cli.files import InputError
 from hushgrad._cli.jobs import Choice, whole_noise
 from hushgrad._cli.synthesize.options import Options
 from hushgrad._cli.synthesize.reading import Cells
-from hushgrad._cli.synthesize.survey import NOTATION_SHARE, LeftOut, is_identifier, one_row_each, survey
-from hushgrad._privacy.mechanisms import Histograms, Keys
+from hushgrad._cli.synthesize.survey import NOTATION_SHARE, LeftOut, is_identifier, survey
+from hushgrad._privacy.mechanisms import Histograms, Keys, one_row_each
 
 _DELTA_SHARE = 0.1
 _STEPS = 300
@@ -32,7 +32,7 @@ def draw(options: Options, cells: Cells, keys: Keys | None) -> dict[str, Any]:
         cells, columns={name: texts for name, texts in cells.columns.items() if name not in left_out}
     )
     _require_usable(options, len(cells.columns), left_out, "")
-    units = one_row_each(list(zip(*cells.columns.values(), strict=True)), cells.owners)
+    units = one_row_each(zip(*cells.columns.values(), strict=True), cells.owners)
     choice, width = Choice.drawn(options, len(units), [], None, keys), len(cells.columns)
     whole = whole_noise(options, choice.size)
     signal = choice.size / (whole * width)

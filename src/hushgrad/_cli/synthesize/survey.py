@@ -7,10 +7,8 @@ that follows from the cell and from earlier releases. So one more unit moves one
 import itertools
 import math
 import re
-import zlib
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import TypeVar
 
 from hushgrad._cli.files import is_missing
 from hushgrad._cli.synthesize.columns import OTHER, Column, Span, binned
@@ -18,8 +16,6 @@ from hushgrad._cli.synthesize.given import Given
 from hushgrad._cli.synthesize.notation import Number, best_notation, notations_of
 from hushgrad._cli.synthesize.spans import find_spans
 from hushgrad._privacy.mechanisms import Histograms, tally
-
-Key = TypeVar("Key")
 
 MOST_CATEGORIES = 200
 # Shares of a column's budget. `find_spans` takes 0.52, and the categories of a column of texts all that is left.
@@ -46,16 +42,6 @@ def is_identifier(name: str) -> bool:
     """
     words = re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])", " ", name).lower().strip()
     return bool(_IDENTIFIER.search(words))
-
-
-def one_row_each(rows: Sequence[Key], owners: Sequence[str] | None) -> list[Key]:
-    """One row of each owner, picked by that owner's rows alone."""
-    if owners is None:
-        return list(rows)
-    of_owner: dict[str, list[Key]] = {}
-    for row, owner in zip(rows, owners, strict=True):
-        of_owner.setdefault(owner, []).append(row)
-    return [owned[zlib.crc32(ascii(owned).encode()) % len(owned)] for owned in of_owner.values()]
 
 
 def survey(

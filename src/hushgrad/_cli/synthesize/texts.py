@@ -4,24 +4,25 @@ import math
 from collections import Counter
 from dataclasses import dataclass, fields, replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from hushgrad._cli import finetune
 from hushgrad._cli.files import Examples, InputError
-from hushgrad._cli.finetune import labels
-from hushgrad._cli.finetune.plan import Plan
+from hushgrad._cli.finetune import labels, models
+from hushgrad._cli.finetune.plan import Plan, model_name
 from hushgrad._cli.finetune.run import ModelRun, Setup
 from hushgrad._cli.finetune.settings import settle
 from hushgrad._cli.finetune.tasks import Classification, Encoded, Task
 from hushgrad._cli.jobs import Choice, Job, Processes, drawn_once, joined, some, whole_noise
-from hushgrad._cli.synthesize import output
+from hushgrad._cli.synthesize import output, token_counts
 from hushgrad._cli.synthesize.guidance import prompts_for, text_rows
 from hushgrad._cli.synthesize.options import Options
 from hushgrad._core.errors import SettingError
-from hushgrad._privacy.mechanisms import Histograms, Keys, label_counts
+from hushgrad._privacy.mechanisms import Histograms, Keys, one_row_each
 
 _TASK = "synthetic labelled text"
-_COUNT_SHARE = 0.02  # of σ⁻²
+_COUNT_SHARE = 0.4  # of σ⁻²
+_LABEL_SHARE = 0.04  # of that; the tokens get the rest
 
 
 def synthesize_texts(options: Options, examples: Examples) -> bool:
@@ -34,25 +35,28 @@ def synthesize_texts(options: Options, examples: Examples) -> bool:
             finetune.Options(**tuning), completions, None, processes, partial(TextPlan.made, options.rows)
         )
         run = ModelRun(setup)
-        if not run.carry_out(setup.identity, run.shown()):
+        # The token counts are too many for the model card, which lists the identity.
+        stored: dict[str, Any] = setup.identity | {"token_counts": cast(TextPlan, setup.plan).token_counts}
+        if not run.carry_out(stored, run.shown()):
             return False
         if processes.ranks.rank == 0 and not options.dry_run:
-            stored, count, report = setup.identity, setup.identity["rows"], run.final_report()
+            report = run.final_report()
             del run, setup  # to make room for the model that samples
             output.finish(
                 options,
                 report,
                 list(stored["columns"].values()),
-                partial(text_rows, options.output, stored, count),
+                partial(text_rows, options.output, stored, stored["rows"]),
             )
     return True
 
 
 @dataclass(frozen=True)
 class TextPlan(Plan):
-    """A plan for completions, with the noised counts of the labels that are their prompts."""
+    """A plan for completions, with the noised counts of the labels that are their prompts, and of their tokens."""
 
     counts: dict[str, int]
+    token_counts: dict[str, dict[str, float]]
     rows: int
 
     @classmethod
@@ -69,33 +73,44 @@ class TextPlan(Plan):
             raise SettingError(
                 f"--model {options.model} is an encoder-decoder. Give a causal language model."
             )
-        units = [row.get("person", place) for place, row in enumerate(train.rows)]
+        people = [row["person"] for row in train.rows] if options.person_column else None
         given, folder = labels.given_labels(options, Classification), output.open_folder(options.output)
         for place, row in zip(train.places, train.rows, strict=True) if given else ():
             if row["label"] not in given:
                 raise InputError(
                     f"{train.path}: {place} has the label {row['label']!r}. Mend it, or check --labels."
                 )
-        votes = label_counts([row["label"] for row in train.rows], units)
+        units = one_row_each(((row["label"], row["text"]) for row in train.rows), people)
         folder.check({"task": "labelled text"})
         stored = drawn_once(
-            partial(_draw, options, given, votes), folder, options, processes.ranks, options.model
+            partial(_draw, options, given, units), folder, options, processes.ranks, options.model
         )
         counts, choice = stored["label_counts"], Choice.restored(stored)
         prompts = prompts_for(counts)
         kept = [at for at, row in enumerate(train.rows) if row["label"] in counts]
         left_out = Counter(row["label"] for row in train.rows if row["label"] not in counts)
-        owners = [str(units[at]) for at in kept] if options.person_column else None
+        owners = people and [people[at] for at in kept]
         pairs = [
             {"prompt": prompts[train.rows[at]["label"]], "completion": f" {train.rows[at]['text']}"}
             for at in kept
         ]
         train = replace(train, rows=pairs, places=[train.places[at] for at in kept])
         job, settings = (
-            Job(options, folder, choice, owners, votes.total()),
+            Job(options, folder, choice, owners, len(units)),
             settle(options, choice.size, None),
         )
-        return cls(options, job, kind, train, None, settings, left_out, counts, rows or choice.size)
+        return cls(
+            options,
+            job,
+            kind,
+            train,
+            None,
+            settings,
+            left_out,
+            counts,
+            stored["token_counts"],
+            rows or choice.size,
+        )
 
     def identity(self, max_length: int) -> dict[str, Any]:
         added = {
@@ -116,18 +131,23 @@ class TextPlan(Plan):
         return super().lines(encoded, max_length) | {
             "task": task,
             "labels": f"with their noised counts: {counts}",
+            "guidance": f"by the noised counts of {len(set().union(*self.token_counts.values())):,} common tokens",
         }
 
 
 def _draw(
-    options: finetune.Options, given: list[str], votes: Counter[str], keys: Keys | None
+    options: finetune.Options, given: list[str], units: list[tuple[str, str]], keys: Keys | None
 ) -> dict[str, Any]:
-    """Release the size, the labels and their counts. A unit votes for one label, and so moves one count by 1."""
-    choice, noise = Choice.drawn(options, votes.total(), given, None if given else votes, keys), 0.0
+    """Release the size, the labels, and the counts of labels and of tokens. A unit gives one label and one text."""
+    votes = Counter(label for label, _ in units)
+    choice, noise = Choice.drawn(options, len(units), given, None if given else votes, keys), 0.0
     if choice.selection:
         noise = whole_noise(options, choice.size) / math.sqrt(_COUNT_SHARE)
         choice = replace(choice, selection=replace(choice.selection, head_noise=noise))
-    # Number 0 is that of the noise which selected the labels.
-    counts = Histograms(noise, 0.0, keys, number=1).counts([votes[label] for label in choice.labels], 1.0)
-    noised = {label: max(count, 1) for label, count in zip(choice.labels, counts, strict=True)}
-    return replace(choice, labels=[]).stored() | {"label_counts": noised}
+    budget = Histograms(noise, 0.0, keys, number=1)  # number 0 is that of the noise which selected the labels
+    counts = budget.counts([votes[label] for label in choice.labels], _LABEL_SHARE)
+    tokenizer = models.load_tokenizer(model_name(options), True)
+    return replace(choice, labels=[]).stored() | {
+        "label_counts": {label: max(count, 1) for label, count in zip(choice.labels, counts, strict=True)},
+        "token_counts": token_counts.release(tokenizer, choice.labels, units, budget),
+    }

@@ -2,11 +2,12 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from statistics import NormalDist
 from typing import TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from hushgrad._privacy.mechanisms.keys import Keys
 from hushgrad._privacy.mechanisms.scalars import grid_spacing
@@ -19,7 +20,7 @@ _LEAST_THRESHOLD = 20.0
 
 
 class Histograms:
-    """Releases histograms, each of which one unit of privacy moves by at most 1, in one count.
+    """Releases histograms, each of which one unit of privacy moves by at most 1 in L2 norm.
 
     A release with a `share` s has noise of deviation `noise` / √s. The σ⁻² of Gaussian releases add up, even where
     each is chosen from those before it. So shares that add up to 1 cost as much as one Gaussian release with the
@@ -45,23 +46,38 @@ class Histograms:
         return max(1 + _spacing(std) - std * NormalDist().inv_cdf(share * self._delta), _LEAST_THRESHOLD)
 
     def counts(self, counts: Sequence[int], share: float) -> list[int]:
-        """Noise the counts of a public list of cells."""
-        import torch
+        """Noise the counts of a public list of cells. Each unit has counted in one at most."""
+        spacing = _spacing(self.std(share))
+        noised = self._noised(np.array(counts, dtype=np.float64), share)
+        return [int(count) * spacing for count in np.round(noised / spacing).tolist()]
 
-        from hushgrad._kernels import Noise, add_noise
-
-        assert share <= self.share_left + 1e-12, "The releases would cost more than is charged."
-        self._shares.append(share)
-        noised, std = torch.tensor(counts, dtype=torch.float64, device="cpu"), self.std(share)
-        if self._keys and std and len(counts):
-            add_noise([noised], [Noise(self._keys.noise, self._number, len(self._shares), 0, std, 1.0)])
-        return [int(count) * _spacing(std) for count in np.round(noised.numpy() / _spacing(std)).tolist()]
+    def sums(self, units: Iterable[Mapping[int, int]], size: int, share: float) -> NDArray[np.float64]:
+        """Noise a public list of `size` cells, to which each unit adds its positive weights, scaled to a norm of 1."""
+        sums = np.zeros(size)
+        for weights in units:
+            norm = math.hypot(*weights.values())
+            sums[list(weights)] += [weight / norm for weight in weights.values()]
+        noised, spacing = self._noised(sums, share), grid_spacing(self.std(share))
+        return np.round(noised / spacing) * spacing
 
     def common(self, counts: Mapping[Key, int], share: float) -> dict[Key, int]:
         """Noise the counts of values from the data, and return those that pass the threshold, the largest first."""
         values, threshold = sorted(counts, key=repr), self.threshold(share)
         noised = zip(values, self.counts([counts[value] for value in values], share), strict=True)
         return dict(sorted((pair for pair in noised if pair[1] > threshold), key=lambda pair: -pair[1]))
+
+    def _noised(self, exact: NDArray[np.float64], share: float) -> NDArray[np.float64]:
+        """Spend `share`, and add its noise in place. The caller rounds the result to a grid."""
+        import torch
+
+        from hushgrad._kernels import Noise, add_noise
+
+        assert share <= self.share_left + 1e-12, "The releases would cost more than is charged."
+        self._shares.append(share)
+        if self._keys and (std := self.std(share)) and len(exact):
+            noise = Noise(self._keys.noise, self._number, len(self._shares), 0, std, 1.0)
+            add_noise([torch.from_numpy(exact)], [noise])
+        return exact
 
 
 def tally(counts: Mapping[Value, int], place: Callable[[Value], Key | None]) -> Counter[Key]:

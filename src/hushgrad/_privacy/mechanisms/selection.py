@@ -6,12 +6,15 @@ from collections import Counter
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
 from statistics import NormalDist
+from typing import TypeVar
 
 import numpy as np
 
 from hushgrad._privacy.accounting import Phase, Spending, least_noise
 from hushgrad._privacy.mechanisms.keys import Keys
 from hushgrad._privacy.mechanisms.scalars import noised
+
+Row = TypeVar("Row")
 
 _SIZE_SHARE = 0.01  # of ε
 _LARGEST_COUNT_SHARE = 0.0025  # of ε
@@ -95,11 +98,11 @@ def _laplace(epsilon: float, keys: Keys, number: int) -> int:
     return int(up) - int(down)
 
 
-def label_counts(labels: Iterable[str], owners: Iterable[Hashable]) -> Counter[str]:
-    """Count the owners of each label. An owner counts once, for the label of a row that their id alone picks."""
-    of_owner: dict[Hashable, list[str]] = {}
-    for label, owner in zip(labels, owners, strict=True):
-        of_owner.setdefault(owner, []).append(label)
-    return Counter(
-        sorted(held)[zlib.crc32(ascii(owner).encode()) % len(held)] for owner, held in of_owner.items()
-    )
+def one_row_each(rows: Iterable[Row], owners: Iterable[Hashable] | None) -> list[Row]:
+    """One row of each owner, which that owner's id and rows alone pick. Without `owners`, each row is its own."""
+    if owners is None:
+        return list(rows)
+    of_owner: dict[Hashable, list[Row]] = {}
+    for row, owner in zip(rows, owners, strict=True):
+        of_owner.setdefault(owner, []).append(row)
+    return [owned[zlib.crc32(ascii(owner).encode()) % len(owned)] for owner, owned in of_owner.items()]

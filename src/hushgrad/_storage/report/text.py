@@ -104,7 +104,9 @@ def _rows(report: Mapping[str, Any], unit: str) -> dict[str, str]:
             f"selected within ε and δ: those whose noised count passed {selection.threshold:.0f}"
         )
     if selection and selection.head_noise:
-        example = "the labels' counts" if task.startswith("synthetic") else "the features' mean"
+        example = (
+            "the counts of labels and of tokens" if task.startswith("synthetic") else "the features' mean"
+        )
         before_steps["Before the steps"] = (
             f"sums over the whole dataset, such as {example}, which count within ε as one Gaussian release "
             f"with σ = {selection.head_noise:.4g}"

@@ -1,0 +1,78 @@
+"""Releases which tokens the texts of each label use, and turns that into a bias on a language model's logits.
+
+Under noise, a model learns how the texts sound long before it learns what sets the labels apart. A count learns
+that from far fewer texts.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from statistics import NormalDist
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hushgrad._privacy.mechanisms import Histograms
+
+_LONG = 6  # bytes. A shorter token, such as "a" or "?", says less, and so takes less of its text's norm
+_FALSE_TOKENS = 4  # expected, in each of the two ways to pass
+_LEAST_NOISE = 0.5  # with less, a token of one text would pass
+
+
+def spellings(tokenizer: Any) -> tuple[list[str], list[int]]:
+    """The vocabulary without case and spaces, and each token id's place in it. Place 0 is for blank tokens."""
+    texts = tokenizer.batch_decode([[token] for token in range(len(tokenizer))], skip_special_tokens=True)
+    places = {"": 0}
+    found = [places.setdefault(text.strip().casefold(), len(places)) for text in texts]
+    return list(places), found
+
+
+def release(
+    tokenizer: Any, labels: Sequence[str], units: Sequence[tuple[str, str]], budget: Histograms
+) -> dict[str, dict[str, float]]:
+    """Spend what is left of `budget`. Each unit of privacy gives one label and one text.
+
+    The vocabulary is public, and all of it gets noise. So to keep only the large counts costs nothing. They are
+    returned in deviations of that noise.
+    """
+    names, places = spellings(tokenizer)
+    weights, rows = (
+        [min(len(name.encode()), _LONG) for name in names],
+        {label: n for n, label in enumerate(labels)},
+    )
+
+    def cells(label: str, text: str) -> dict[int, int]:
+        used = {places[token] for token in tokenizer.encode(text, add_special_tokens=False, verbose=False)}
+        return {rows[label] * len(names) + place: weights[place] for place in used - {0}}
+
+    share = budget.share_left
+    sums = budget.sums((cells(*unit) for unit in units if unit[0] in rows), len(labels) * len(names), share)
+    counts = sums.reshape(len(labels), -1) / max(budget.std(share), _LEAST_NOISE)
+
+    def threshold(tries: int) -> float:
+        return -NormalDist().inv_cdf(min(_FALSE_TOKENS / tries, 0.001))
+
+    passes = (counts.max(0) > threshold(counts.size)) | (
+        counts.sum(0) > threshold(len(names)) * math.sqrt(len(labels))
+    )
+    passes[0] = False
+    return {
+        label: {names[place]: round(float(row[place]), 1) for place in np.flatnonzero(passes & (row > 0.5))}
+        for label, row in zip(labels, counts, strict=True)
+    }
+
+
+def log_ratios(
+    names: Sequence[str], counts: Mapping[str, Mapping[str, float]], sizes: Mapping[str, int]
+) -> Tensor:
+    """For each label of `sizes` and each name: the log of its count, over that expected if labels made no difference.
+
+    One deviation of the noise is added to both, so that a small count says little.
+    """
+    places, observed = {name: place for place, name in enumerate(names)}, torch.zeros(len(sizes), len(names))
+    for row, label in zip(observed, sizes, strict=True):
+        known = {places[name]: count for name, count in counts[label].items() if name in places}
+        row[list(known)] = torch.tensor(list(known.values()), dtype=row.dtype)
+    expected = torch.tensor(list(sizes.values())).outer(observed.sum(0)) / sum(sizes.values())
+    return observed.log1p() - expected.log1p()
