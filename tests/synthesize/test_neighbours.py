@@ -142,3 +142,12 @@ def test_the_models_gradients_are_each_rows_own(hidden):
     assert hushgrad.verify(model, lambda model, batch: model(batch[0]), torch.utils.data.TensorDataset(codes))
     every = torch.cartesian_prod(*(torch.arange(len(column.counts)) for column in columns))
     assert float(model(every).detach().neg().exp().sum()) == pytest.approx(1, abs=1e-5)
+
+
+def test_the_lasso_shrinks_the_weights_of_each_pair_of_columns_together():
+    columns = [Column(str(size), dict.fromkeys("abcd"[:size], 1)) for size in (4, 3, 2)]
+    model = TableModel(columns, hidden=1)
+    weight = model.predictors[-1].weight.data
+    weight[:] = torch.tensor([9, 4, 0, 0, 0, 0.5, -0.5, 0.5, 9])
+    model.shrink(1.0)
+    assert weight.tolist() == [[9, 2, 0, 0, 0, 0, 0, 0, 9]] * 2

@@ -82,24 +82,25 @@ class TableModel(nn.Module):
     @torch.no_grad()
     def shrink(self, amount: float) -> None:
         """A step of the group lasso. The weights between two unrelated columns are only noise, and so go to zero."""
-        for predictor in self.predictors:
-            for block in predictor.weight[:, 1 : 1 + sum(predictor.earlier)].split(
-                predictor.earlier or [0], 1
-            ):
-                block *= (1 - amount / block.square().mean().sqrt()).clamp(min=0)
+        for predictor in self.predictors[1:]:
+            sizes, end = predictor.earlier, predictor.weight.shape[1] - self.hidden
+            blocks = predictor.weight[:, 1:end]
+            squares = torch.segment_reduce(blocks.square().mean(0), "mean", lengths=sizes, unsafe=True)
+            blocks *= (1 - amount / squares.sqrt()).clamp(min=0).repeat_interleave(sizes, output_size=end - 1)
 
 
 class _Predictor(nn.Module):
     """One column's weights. Its inputs are a constant, the features of the `earlier` columns, and the hidden units."""
 
     basis: Tensor  # [codes, codes]: neighbouring bins share directions, so that trends are learnt first
+    earlier: Tensor  # the number of codes of each earlier column
     prior: Tensor  # [codes]
     features: Tensor  # [1 + codes, codes]: centred, and zero for UNKNOWN
 
     def __init__(self, column: Column, earlier: list[int], hidden: int, generator: torch.Generator) -> None:
         super().__init__()
         shares = functional.normalize(torch.tensor(column.counts, dtype=torch.float32), p=1, dim=0)
-        size, self.earlier = len(shares), earlier
+        size = len(shares)
         self.weight = nn.Parameter(torch.zeros(size, 1 + sum(earlier) + hidden))
         if hidden:
             self.to_hidden = nn.Parameter(0.5 * torch.randn(hidden, size, generator=generator))
@@ -111,5 +112,5 @@ class _Predictor(nn.Module):
         # A rare code is seen seldom, and so gets a longer feature.
         features = (torch.eye(size) - shares) * (5 * shares.clamp(min=0.02)) ** -0.25 @ basis
         buffers = {"basis": basis, "prior": shares.log(), "features": functional.pad(features, (0, 0, 1, 0))}
-        for name, buffer in buffers.items():
+        for name, buffer in (buffers | {"earlier": torch.tensor(earlier, dtype=torch.long)}).items():
             self.register_buffer(name, buffer, persistent=False)
