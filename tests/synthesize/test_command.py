@@ -242,6 +242,17 @@ def test_labelled_text_is_drawn_by_the_noised_counts_and_is_judged(hushgrad, run
     stored = json.loads(Path("out/synthesize.json").read_bytes())["run"]
     counts = stored.pop("token_counts")
     assert counts["good"]["c"] > 50 > 5 > counts["very_bad"].get("c", 0)
+    for damage in (
+        {"selection": stored["selection"] | {"head_noise": 0.0}},
+        {"token_counts": {"good": {}}},
+        {"token_counts": counts | {"good": {"a": -5}}},
+        {"label_counts": {"good": 0, "very_bad": 0}},
+        {"columns": {}},
+        {"max_length": 0},
+    ):
+        run = stored | {"token_counts": counts} | damage
+        Path("out/synthesize.json").write_text(json.dumps({"format": 2, "run": run}))
+        assert "is damaged" in hushgrad("generate --model out --samples 3 --output none.csv")[2]
     Path("out/synthesize.json").write_text(json.dumps({"format": 1, "run": stored}))
     assert hushgrad("generate --model out --samples 3 --output from-format-1.csv")[0] == 0
     write_csv(
@@ -249,6 +260,17 @@ def test_labelled_text_is_drawn_by_the_noised_counts_and_is_judged(hushgrad, run
     )
     assert "NO BETTER" in hushgrad("evaluate --model out --data held.csv")[1]
     assert "check --labels" in hushgrad(f"{TEXT} --output other --labels good fair")[2]
+    assert "other labels" in hushgrad(f"{TEXT} --data texts.csv --labels good very_bad third")[2]
+    assert "larger --max-length" in hushgrad(f"{TEXT} --output other --labels good bad {'a_' * 14}")[2]
+    assert not Path("other").exists()
+
+
+@pytest.mark.parametrize("line", [QUICK, f"{TEXT} --labels good bad"])
+def test_the_counts_take_their_share_of_what_earlier_runs_leave(hushgrad, line):
+    assert hushgrad(f"{QUICK} --output first")[0] == 0
+    second = f"{line} --earlier first --dry-run --epsilon"
+    least = float(re.search(r"Give more than ([\d.]+)\.", hushgrad(f"{second} 8")[2])[1])
+    assert least < 10 and hushgrad(f"{second} 12")[0] == 0
 
 
 @pytest.mark.heavy

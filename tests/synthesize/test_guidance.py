@@ -15,11 +15,11 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from hushgrad._cli.synthesize import guidance, token_counts
 from hushgrad._privacy.mechanisms import Histograms, Keys, new_secret
 
-END, LONGEST = 5, 14
+END, ROOM = 5, 10
 
 
 def guided_alone(model, prompt, bias, places, room):
-    """The likeliest text, from one prompt, with no padding and no cache."""
+    """The likeliest text, from one prompt, with no cache."""
     text = []
     while len(text) < room and END not in text:
         logits, used = model(torch.tensor([prompt + text])).logits[0, -1].tolist(), {places[t] for t in text}
@@ -37,13 +37,12 @@ def test_a_batch_gives_the_texts_that_each_prompt_gives_alone(monkeypatch, token
     for parameter in model.parameters():
         parameter.normal_(std=0.5)
     monkeypatch.setattr(torch, "multinomial", lambda chances, *_, **__: chances.argmax(1, keepdim=True))
-    prompts = [torch.randint(6, tokens, (1 + n % 4,)).tolist() for n in range(18)]
-    ids = torch.tensor([[0] * (4 - len(prompt)) + prompt for prompt in prompts])
+    ids = torch.randint(6, tokens, (18, 4))
     bias, places = 2 * torch.randn(18, 9), torch.arange(tokens) // 2
-    texts = guidance._continued(model, ids, (ids > 0).long(), bias, places, END, LONGEST, None)
+    texts = guidance._continued(model, ids, bias, places, END, ROOM, None)
     assert texts == [
-        guided_alone(model, prompt, row, places.tolist(), LONGEST - 4)
-        for prompt, row in zip(prompts, bias.tolist(), strict=True)
+        guided_alone(model, prompt, row, places.tolist(), ROOM)
+        for prompt, row in zip(ids.tolist(), bias.tolist(), strict=True)
     ]
     assert len(set(map(len, texts))) > 1
 
@@ -66,6 +65,7 @@ def test_tokens_are_counted_without_case_or_spaces():
     trainer = trainers.BpeTrainer(initial_alphabet=alphabet, special_tokens=["<end>"], show_progress=False)
     pieces.train_from_iterator(["Card card CARD a"], trainer)
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=pieces, eos_token="<end>")
+    assert len({token_counts.spellings(tokenizer)[1][token] for token in tokenizer.encode("語")}) == 3
     units = [("x", "Card card CARD a\n<end>")] * 10 + [("y", "<end>"), ("unlisted", "z")] * 10
     counts = token_counts.release(tokenizer, ["x", "y"], units, Histograms(0.0, 0, None))
     each = 10 / math.hypot(4, 1) / token_counts._LEAST_NOISE

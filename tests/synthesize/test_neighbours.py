@@ -65,7 +65,7 @@ class Releases:
             self.most_cost += 1 / std**2
             if release.__name__ == "common":
                 self.most_delta += NormalDist(1, std).cdf(2.5 - histograms.threshold(share))
-            return result
+            return result.copy()
 
         return replayed
 

@@ -83,7 +83,7 @@ def draw(
     if not issubclass(kind, Pooled):
         stage = None
     elif selection := choice.selection:
-        noise = whole_noise(options, choice.size)
+        noise = whole_noise(options, choice.size, options.model)
         if not stage:
             rows = choice.size // len(labels)
             if counts:

@@ -5,6 +5,7 @@ import json
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from hushgrad._cli.job_options import JobOptions
@@ -12,8 +13,10 @@ from hushgrad._cli.jobs.folder import Folder
 from hushgrad._core.errors import SettingError, check_count
 from hushgrad._distributed import Ranks
 from hushgrad._privacy.accounting import least_noise
-from hushgrad._privacy.mechanisms import Keys, Selection, new_secret
+from hushgrad._privacy.mechanisms import Keys, Selection, make_plan, new_secret
 from hushgrad._storage.checkpoint import restored_selection, stored_selection
+from hushgrad._storage.report import read_earlier, runs_in_folder
+from hushgrad._training import plan_after
 
 
 @dataclass(frozen=True)
@@ -65,9 +68,30 @@ class Choice:
         )
 
 
-def whole_noise(options: JobOptions, size: int) -> float:
-    """The noise on one count that took the whole budget. A run without privacy has the settings of one at ε = 8."""
-    return least_noise(options.epsilon if options.is_private else 8.0, options.delta_for(size), 1.0, 1)
+def whole_noise(options: JobOptions, size: int, model: str | None = None) -> float:
+    """The noise on one count that took all the budget that is left by --earlier and by the runs behind `model`.
+
+    A run without privacy has the settings of one at ε = 8.
+    """
+    given, inherited = read_earlier(options.earlier), runs_in_folder(model) if model else []
+    if not (options.is_private and (given or inherited)):
+        return least_noise(options.epsilon if options.is_private else 8.0, options.delta_for(size), 1.0, 1)
+    one_count = partial(
+        make_plan,
+        dataset_size=size,
+        batch_size=size,
+        epochs=None,
+        steps=1,
+        epsilon=options.epsilon,
+        delta=options.delta_for(size),
+        noise_multiplier=None,
+        rows_per_person=1 if options.person_column else None,
+        selection=Selection.within(options.epsilon),
+    )
+    plan, refusal = plan_after(one_count, given, inherited, options.other_data)
+    if refusal:
+        raise refusal
+    return plan.noise_multiplier
 
 
 def drawn_once(

@@ -1,6 +1,7 @@
 """The output folder of `hushgrad synthesize`: which run it holds, and the synthetic file."""
 
 import json
+import math
 import os
 import random
 from collections.abc import Callable, Iterator, Sequence
@@ -16,7 +17,7 @@ from hushgrad._cli.synthesize.columns import Column
 from hushgrad._cli.synthesize.model import TableModel
 from hushgrad._cli.synthesize.options import RUN_FILE, SYNTHETIC
 from hushgrad._core import notes
-from hushgrad._core.errors import SettingError
+from hushgrad._core.errors import SettingError, check_count, check_number
 from hushgrad._privacy.mechanisms import new_secret
 from hushgrad._storage.report import REPORT_FILE, Report
 
@@ -29,11 +30,23 @@ def folder_at(path: Path) -> Folder:
 
 
 def _restored(run: dict[str, Any], version: int) -> dict[str, Any]:
-    Choice.restored(run)
-    if run["task"] == "table":
+    selection, is_table = Choice.restored(run).selection, run["task"] == "table"
+    is_paid = selection and (selection.label_noise if is_table else selection.head_noise)
+    if not (is_paid or math.isinf(float(run["epsilon"]))):
+        raise ValueError("its counts are not charged")
+    check_count("rows", run["rows"])
+    if is_table:
         columns_of(run)
-    elif version == 1:  # it released no counts of tokens
+        return run
+    if version == 1:  # it released no counts of tokens
         run["token_counts"] = {label: {} for label in run["label_counts"]}
+    check_count("max_length", run["max_length"], low=4)
+    if not run["label_counts"] or set(run["columns"]) != {"text", "label"}:
+        raise ValueError("it lacks its labels or a column")
+    for label, count in dict(run["label_counts"]).items():
+        check_count(label, count)
+        for token, noised in dict(run["token_counts"][label]).items():
+            check_number(token, noised)
     return run
 
 

@@ -9,6 +9,7 @@ from typing import Any, cast
 from hushgrad._cli import finetune
 from hushgrad._cli.files import Examples, InputError
 from hushgrad._cli.finetune import labels, models
+from hushgrad._cli.finetune.chats import encode_prompt
 from hushgrad._cli.finetune.plan import Plan, model_name
 from hushgrad._cli.finetune.run import ModelRun, Setup
 from hushgrad._cli.finetune.settings import settle
@@ -62,7 +63,7 @@ class TextPlan(Plan):
     @classmethod
     def made(
         cls,
-        rows: int | None,
+        count: int | None,
         options: finetune.Options,
         train: Examples,
         kind: type[Task],
@@ -80,20 +81,24 @@ class TextPlan(Plan):
                 raise InputError(
                     f"{train.path}: {place} has the label {row['label']!r}. Mend it, or check --labels."
                 )
-        units = one_row_each(((row["label"], row["text"]) for row in train.rows), people)
+        rows = [(row["label"], f" {row['text']}") for row in train.rows]
+        units, tokenizer = one_row_each(rows, people), models.load_tokenizer(model_name(options), True)
         folder.check({"task": "labelled text"})
         stored = drawn_once(
-            partial(_draw, options, given, units), folder, options, processes.ranks, options.model
+            partial(_draw, options, given, units, tokenizer), folder, options, processes.ranks, options.model
         )
         counts, choice = stored["label_counts"], Choice.restored(stored)
+        if given and set(given) != set(counts):
+            raise SettingError(
+                f"--output {options.output} holds a run with other labels: {some(list(map(repr, counts)))}. To resume "
+                "it, give the same command as before; for a new run, give another folder."
+            )
         prompts = prompts_for(counts)
+        _require_room(tokenizer, prompts, models.longest(model, tokenizer, options.max_length))
         kept = [at for at, row in enumerate(train.rows) if row["label"] in counts]
         left_out = Counter(row["label"] for row in train.rows if row["label"] not in counts)
         owners = people and [people[at] for at in kept]
-        pairs = [
-            {"prompt": prompts[train.rows[at]["label"]], "completion": f" {train.rows[at]['text']}"}
-            for at in kept
-        ]
+        pairs = [{"prompt": prompts[label], "completion": text} for label, text in rows if label in counts]
         train = replace(train, rows=pairs, places=[train.places[at] for at in kept])
         job, settings = (
             Job(options, folder, choice, owners, len(units)),
@@ -109,7 +114,7 @@ class TextPlan(Plan):
             left_out,
             counts,
             stored["token_counts"],
-            rows or choice.size,
+            count or choice.size,
         )
 
     def identity(self, max_length: int) -> dict[str, Any]:
@@ -135,18 +140,30 @@ class TextPlan(Plan):
         }
 
 
+def _require_room(tokenizer: Any, prompts: dict[str, str], max_length: int) -> None:
+    for label, prompt in prompts.items():
+        if (length := len(encode_prompt(tokenizer, prompt))) >= max_length:
+            raise SettingError(
+                f"The prompt for the label {label!r:.60} has {length:,} tokens, which leaves none of {max_length:,} "
+                "for its texts. Give a larger --max-length, or shorten the label."
+            )
+
+
 def _draw(
-    options: finetune.Options, given: list[str], units: list[tuple[str, str]], keys: Keys | None
+    options: finetune.Options,
+    given: list[str],
+    units: list[tuple[str, str]],
+    tokenizer: Any,
+    keys: Keys | None,
 ) -> dict[str, Any]:
     """Release the size, the labels, and the counts of labels and of tokens. A unit gives one label and one text."""
     votes = Counter(label for label, _ in units)
     choice, noise = Choice.drawn(options, len(units), given, None if given else votes, keys), 0.0
     if choice.selection:
-        noise = whole_noise(options, choice.size) / math.sqrt(_COUNT_SHARE)
+        noise = whole_noise(options, choice.size, options.model) / math.sqrt(_COUNT_SHARE)
         choice = replace(choice, selection=replace(choice.selection, head_noise=noise))
     budget = Histograms(noise, 0.0, keys, number=1)  # number 0 is that of the noise which selected the labels
     counts = budget.counts([votes[label] for label in choice.labels], _LABEL_SHARE)
-    tokenizer = models.load_tokenizer(model_name(options), True)
     return replace(choice, labels=[]).stored() | {
         "label_counts": {label: max(count, 1) for label, count in zip(choice.labels, counts, strict=True)},
         "token_counts": token_counts.release(tokenizer, choice.labels, units, budget),

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from hushgrad._privacy.mechanisms import Histograms
 
@@ -22,9 +23,12 @@ _LEAST_NOISE = 0.5  # with less, a token of one text would pass
 
 def spellings(tokenizer: Any) -> tuple[list[str], list[int]]:
     """The vocabulary without case and spaces, and each token id's place in it. Place 0 is for blank tokens."""
-    texts = tokenizer.batch_decode([[token] for token in range(len(tokenizer))], skip_special_tokens=True)
-    places = {"": 0}
-    found = [places.setdefault(text.strip().casefold(), len(places)) for text in texts]
+    pieces = {token: piece for piece, token in tokenizer.get_vocab().items()}
+    texts = tokenizer.batch_decode([[token] for token in range(max(pieces) + 1)], skip_special_tokens=True)
+    places, found = {"": 0}, []
+    for token, text in enumerate(texts):
+        is_partial = "\ufffd" in text  # it holds some bytes of a character, and only its own name tells which
+        found.append(places.setdefault(pieces[token] if is_partial else text.strip().casefold(), len(places)))
     return list(places), found
 
 
@@ -48,7 +52,8 @@ def release(
 
     share = budget.share_left
     sums = budget.sums((cells(*unit) for unit in units if unit[0] in rows), len(labels) * len(names), share)
-    counts = sums.reshape(len(labels), -1) / max(budget.std(share), _LEAST_NOISE)
+    counts = sums.reshape(len(labels), -1)
+    counts /= max(budget.std(share), _LEAST_NOISE)
 
     def threshold(tries: int) -> float:
         return -NormalDist().inv_cdf(min(_FALSE_TOKENS / tries, 0.001))
@@ -63,16 +68,16 @@ def release(
     }
 
 
-def log_ratios(
-    names: Sequence[str], counts: Mapping[str, Mapping[str, float]], sizes: Mapping[str, int]
-) -> Tensor:
-    """For each label of `sizes` and each name: the log of its count, over that expected if labels made no difference.
+def log_ratios(names: Sequence[str], counts: Mapping[str, Mapping[str, float]]) -> dict[str, Tensor]:
+    """For each label and name: the log of its count, over the count that it would have if labels made no difference.
 
     One deviation of the noise is added to both, so that a small count says little.
     """
-    places, observed = {name: place for place, name in enumerate(names)}, torch.zeros(len(sizes), len(names))
-    for row, label in zip(observed, sizes, strict=True):
-        known = {places[name]: count for name, count in counts[label].items() if name in places}
+    places, observed = {name: place for place, name in enumerate(names)}, torch.zeros(len(counts), len(names))
+    for row, of_label in zip(observed, counts.values(), strict=True):
+        known = {places[name]: count for name, count in of_label.items() if name in places}
         row[list(known)] = torch.tensor(list(known.values()), dtype=row.dtype)
-    expected = torch.tensor(list(sizes.values())).outer(observed.sum(0)) / sum(sizes.values())
-    return observed.log1p() - expected.log1p()
+    shares = functional.normalize(observed.sum(0), p=1, dim=0)
+    return {
+        label: row.log1p() - (row.sum() * shares).log1p() for label, row in zip(counts, observed, strict=True)
+    }

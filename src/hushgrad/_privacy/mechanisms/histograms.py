@@ -58,7 +58,8 @@ class Histograms:
             norm = math.hypot(*weights.values())
             sums[list(weights)] += [weight / norm for weight in weights.values()]
         noised, spacing = self._noised(sums, share), grid_spacing(self.std(share))
-        return np.round(noised / spacing) * spacing
+        noised /= spacing
+        return np.multiply(noised.round(out=noised), spacing, out=noised)
 
     def common(self, counts: Mapping[Key, int], share: float) -> dict[Key, int]:
         """Noise the counts of values from the data, and return those that pass the threshold, the largest first."""
