@@ -253,6 +253,7 @@ def test_labelled_text_is_drawn_by_the_noised_counts_and_is_judged(hushgrad, run
         run = stored | {"token_counts": counts} | damage
         Path("out/synthesize.json").write_text(json.dumps({"format": 2, "run": run}))
         assert "is damaged" in hushgrad("generate --model out --samples 3 --output none.csv")[2]
+    del stored["token_noise"]
     Path("out/synthesize.json").write_text(json.dumps({"format": 1, "run": stored}))
     assert hushgrad("generate --model out --samples 3 --output from-format-1.csv")[0] == 0
     write_csv(

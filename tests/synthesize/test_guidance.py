@@ -1,6 +1,5 @@
 """The counts of tokens, and the texts that they guide: in batches, with a cache that drops the finished ones."""
 
-import json
 import math
 import random
 from collections import Counter
@@ -12,7 +11,7 @@ import transformers
 from support import chats
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from hushgrad._cli.synthesize import guidance, token_counts
+from hushgrad._cli.synthesize import text_sampler, token_counts
 from hushgrad._privacy.mechanisms import Histograms, Keys, new_secret
 
 END, ROOM = 5, 10
@@ -39,12 +38,13 @@ def test_a_batch_gives_the_texts_that_each_prompt_gives_alone(monkeypatch, token
     monkeypatch.setattr(torch, "multinomial", lambda chances, *_, **__: chances.argmax(1, keepdim=True))
     ids = torch.randint(6, tokens, (18, 4))
     bias, places = 2 * torch.randn(18, 9), torch.arange(tokens) // 2
-    texts = guidance._continued(model, ids, bias, places, END, ROOM, None)
+    texts, used, _ = text_sampler._continued(model, ids, bias, places, END, ROOM, None)
     assert texts == [
         guided_alone(model, prompt, row, places.tolist(), ROOM)
         for prompt, row in zip(ids.tolist(), bias.tolist(), strict=True)
     ]
     assert len(set(map(len, texts))) > 1
+    assert [set(row.nonzero()[:, 0].tolist()) for row in used] == [{t // 2 for t in text} for text in texts]
 
 
 def test_one_unit_moves_the_sums_by_a_norm_of_one_and_the_noise_is_as_charged():
@@ -65,29 +65,35 @@ def test_tokens_are_counted_without_case_or_spaces():
     trainer = trainers.BpeTrainer(initial_alphabet=alphabet, special_tokens=["<end>"], show_progress=False)
     pieces.train_from_iterator(["Card card CARD a"], trainer)
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=pieces, eos_token="<end>")
-    assert len({token_counts.spellings(tokenizer)[1][token] for token in tokenizer.encode("語")}) == 3
+    assert len({token_counts.Vocabulary.of(tokenizer).places[token] for token in tokenizer.encode("語")}) == 3
     units = [("x", "Card card CARD a\n<end>")] * 10 + [("y", "<end>"), ("unlisted", "z")] * 10
-    counts = token_counts.release(tokenizer, ["x", "y"], units, Histograms(0.0, 0, None))
-    each = 10 / math.hypot(4, 1) / token_counts._LEAST_NOISE
+    counts = token_counts.release(tokenizer, ["x", "y"], units, Histograms(0.0, 0, None))["token_counts"]
+    each = 10 / math.hypot(4, 1)
     assert counts == {"x": pytest.approx({"card": 4 * each, "a": each}, abs=0.06), "y": {}}
 
 
-def test_a_model_that_knows_nothing_writes_the_tokens_of_each_label(tmp_path):
-    model, tokenizer, sizes = chats.llama(), chats.tokenizer(), {"x": 300, "y": 30}
-    torch.nn.init.zeros_(model.lm_head.weight)
+def test_a_model_that_knows_nothing_comes_to_use_each_token_as_often_as_the_real_texts_do(tmp_path):
+    model, tokenizer, sizes, rng = chats.llama(), chats.tokenizer(), {"x": 900, "y z": 300}, random.Random(0)
+    for name, weight in model.requires_grad_(False).named_parameters():
+        weight.fill_("norm" in name or "embed" in name)
+    model.lm_head.weight[[0, 1, *range(3, 9)]] = -9  # it writes any letter, or ends
     for part in (model, tokenizer):
         part.save_pretrained(tmp_path)
-    units = [("x", "a c")] * 300 + [("y", "b c")] * 30 + [("y", "h")]
-    counts = token_counts.release(tokenizer, list(sizes), units, Histograms(1.0, 0, Keys(new_secret(0))))
-    assert '"h"' not in json.dumps(counts)
-    run = {
-        "label_counts": sizes,
-        "token_counts": counts,
-        "columns": {"text": "t", "label": "l"},
-        "max_length": 6,
-    }
-    rows = list(guidance.text_rows(tmp_path, run, 600, random.Random(0), 600))
-    used = Counter((row["l"], word) for row in rows for word in set(row["t"].split()))
-    assert used["y", "b"] > 0.6 * sum(row["l"] == "y" for row in rows) > 10 * used["y", "a"]
-    assert used["x", "a"] > 10 * used["x", "b"]
-    assert used["x", "c"] == pytest.approx(used["x", "a"], rel=0.5)  # both are in all its texts
+    shares = {"x": {"a": 0.9, "b": 0.1, "c": 0.5, "d": 0.5}, "y z": {"a": 0.2, "b": 0.8, "c": 0.5, "e": 0.6}}
+    units = [
+        (label, " ".join(word for word, share in shares[label].items() if rng.random() < share))
+        for label in Counter(sizes).elements()
+    ]
+    units = [(label, text) for label, text in units if text]
+    sizes = Counter(label for label, _ in units)
+    run = token_counts.release(
+        tokenizer, list(sizes), [*units, ("x", "h")], Histograms(1.0, 0, Keys(bytes(32)))
+    )
+    assert set().union(*run["token_counts"].values()) == set("abcde")
+    run |= {"label_counts": sizes, "columns": {"text": "text", "label": "label"}, "max_length": 10}
+    rows = list(text_sampler.text_rows(tmp_path, run, 2000, rng, 256))
+    for label, of_label in shares.items():
+        texts = [row["text"].split() for row in rows if row["label"] == label]
+        assert len(texts) / 2000 == pytest.approx(sizes[label] / len(units), abs=0.04)
+        found = {word: sum(word in text for text in texts) / len(texts) for word in "abcde"}
+        assert found == pytest.approx(dict.fromkeys("abcde", 0) | of_label, abs=0.15)

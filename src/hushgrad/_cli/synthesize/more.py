@@ -34,7 +34,7 @@ def generate_rows(args: argparse.Namespace) -> None:
         names, rows = [column.name for column in columns], output.table_rows(model, columns, count, rng)
     else:
         prepare_console("generate")
-        from hushgrad._cli.synthesize.guidance import text_rows
+        from hushgrad._cli.synthesize.text_sampler import text_rows
 
         names, rows = list(run["columns"].values()), text_rows(folder, run, count, rng, args.batch_size)
     print(f"wrote {write_rows(args.output, names, rows):,} rows to {args.output}")

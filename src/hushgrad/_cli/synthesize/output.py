@@ -39,7 +39,8 @@ def _restored(run: dict[str, Any], version: int) -> dict[str, Any]:
         columns_of(run)
         return run
     if version == 1:  # it released no counts of tokens
-        run["token_counts"] = {label: {} for label in run["label_counts"]}
+        run |= {"token_counts": {label: {} for label in run["label_counts"]}, "token_noise": 1.0}
+    check_number("token_noise", run["token_noise"])
     check_count("max_length", run["max_length"], low=4)
     if not run["label_counts"] or set(run["columns"]) != {"text", "label"}:
         raise ValueError("it lacks its labels or a column")

@@ -16,8 +16,8 @@ from hushgrad._cli.finetune.settings import settle
 from hushgrad._cli.finetune.tasks import Classification, Encoded, Task
 from hushgrad._cli.jobs import Choice, Job, Processes, drawn_once, joined, some, whole_noise
 from hushgrad._cli.synthesize import output, token_counts
-from hushgrad._cli.synthesize.guidance import prompts_for, text_rows
 from hushgrad._cli.synthesize.options import Options
+from hushgrad._cli.synthesize.text_sampler import prompts_for, text_rows
 from hushgrad._core.errors import SettingError
 from hushgrad._privacy.mechanisms import Histograms, Keys, one_row_each
 
@@ -58,6 +58,7 @@ class TextPlan(Plan):
 
     counts: dict[str, int]
     token_counts: dict[str, dict[str, float]]
+    token_noise: float
     rows: int
 
     @classmethod
@@ -114,6 +115,7 @@ class TextPlan(Plan):
             left_out,
             counts,
             stored["token_counts"],
+            stored["token_noise"],
             count or choice.size,
         )
 
@@ -123,6 +125,7 @@ class TextPlan(Plan):
             "columns": self.train.columns,
             "rows": self.rows,
             "label_counts": self.counts,
+            "token_noise": self.token_noise,
         }
         return super().identity(max_length) | added
 
@@ -166,5 +169,5 @@ def _draw(
     counts = budget.counts([votes[label] for label in choice.labels], _LABEL_SHARE)
     return replace(choice, labels=[]).stored() | {
         "label_counts": {label: max(count, 1) for label, count in zip(choice.labels, counts, strict=True)},
-        "token_counts": token_counts.release(tokenizer, choice.labels, units, budget),
+        **token_counts.release(tokenizer, choice.labels, units, budget),
     }
