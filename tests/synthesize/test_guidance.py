@@ -66,8 +66,8 @@ def test_tokens_are_counted_without_case_or_spaces():
     pieces.train_from_iterator(["Card card CARD a"], trainer)
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=pieces, eos_token="<end>")
     assert len({token_counts.Vocabulary.of(tokenizer).places[token] for token in tokenizer.encode("語")}) == 3
-    units = [("x", "Card card CARD a\n<end>")] * 10 + [("y", "<end>"), ("unlisted", "z")] * 10
-    counts = token_counts.release(tokenizer, ["x", "y"], units, Histograms(0.0, 0, None))["token_counts"]
+    units = [("x", "Card card CARD a\n<end>z")] * 10 + [("y", "<end>"), ("unlisted", "z")] * 10
+    counts = token_counts.release(tokenizer, ["x", "y"], units, 6, Histograms(0.0, 0, None))["token_counts"]
     each = 10 / math.hypot(4, 1)
     assert counts == {"x": pytest.approx({"card": 4 * each, "a": each}, abs=0.06), "y": {}}
 
@@ -87,7 +87,7 @@ def test_a_model_that_knows_nothing_comes_to_use_each_token_as_often_as_the_real
     units = [(label, text) for label, text in units if text]
     sizes = Counter(label for label, _ in units)
     run = token_counts.release(
-        tokenizer, list(sizes), [*units, ("x", "h")], Histograms(1.0, 0, Keys(bytes(32)))
+        tokenizer, list(sizes), [*units, ("x", "h")], 10, Histograms(1.0, 0, Keys(bytes(32)))
     )
     assert set().union(*run["token_counts"].values()) == set("abcde")
     run |= {"label_counts": sizes, "columns": {"text": "text", "label": "label"}, "max_length": 10}

@@ -37,7 +37,9 @@ def synthesize_texts(options: Options, examples: Examples) -> bool:
         )
         run = ModelRun(setup)
         # The token counts are too many for the model card, which lists the identity.
-        stored: dict[str, Any] = setup.identity | {"token_counts": cast(TextPlan, setup.plan).token_counts}
+        stored: dict[str, Any] = setup.identity | {
+            "token_counts": cast(TextPlan, setup.plan).drawn["token_counts"]
+        }
         if not run.carry_out(stored, run.shown()):
             return False
         if processes.ranks.rank == 0 and not options.dry_run:
@@ -54,11 +56,9 @@ def synthesize_texts(options: Options, examples: Examples) -> bool:
 
 @dataclass(frozen=True)
 class TextPlan(Plan):
-    """A plan for completions, with the noised counts of the labels that are their prompts, and of their tokens."""
+    """A plan for completions, whose prompts are the labels."""
 
-    counts: dict[str, int]
-    token_counts: dict[str, dict[str, float]]
-    token_noise: float
+    drawn: dict[str, Any]  # by `_draw`
     rows: int
 
     @classmethod
@@ -75,72 +75,67 @@ class TextPlan(Plan):
             raise SettingError(
                 f"--model {options.model} is an encoder-decoder. Give a causal language model."
             )
-        people = [row["person"] for row in train.rows] if options.person_column else None
-        given, folder = labels.given_labels(options, Classification), output.open_folder(options.output)
-        for place, row in zip(train.places, train.rows, strict=True) if given else ():
-            if row["label"] not in given:
-                raise InputError(
-                    f"{train.path}: {place} has the label {row['label']!r}. Mend it, or check --labels."
-                )
+        tokenizer, folder = (
+            models.load_tokenizer(model_name(options), True),
+            output.open_folder(options.output),
+        )
+        max_length, given = (
+            models.longest(model, tokenizer, options.max_length),
+            _given_labels(options, train),
+        )
         rows = [(row["label"], f" {row['text']}") for row in train.rows]
-        units, tokenizer = one_row_each(rows, people), models.load_tokenizer(model_name(options), True)
+        people = [row["person"] for row in train.rows] if options.person_column else None
+        units = one_row_each(rows, people)
         folder.check({"task": "labelled text"})
-        stored = drawn_once(
-            partial(_draw, options, given, units, tokenizer), folder, options, processes.ranks, options.model
-        )
-        counts, choice = stored["label_counts"], Choice.restored(stored)
-        if given and set(given) != set(counts):
+        draw = partial(_draw, options, given, units, tokenizer, max_length)
+        drawn = drawn_once(draw, folder, options, processes.ranks, options.model)
+        prompts, choice = prompts_for(drawn["label_counts"]), Choice.restored(drawn)
+        if given and set(given) != set(prompts):
             raise SettingError(
-                f"--output {options.output} holds a run with other labels: {some(list(map(repr, counts)))}. To resume "
-                "it, give the same command as before; for a new run, give another folder."
+                f"--output {options.output} holds a run with other labels: {some(list(map(repr, prompts)))}. To "
+                "resume it, give the same command as before; for a new run, give another folder."
             )
-        prompts = prompts_for(counts)
-        _require_room(tokenizer, prompts, models.longest(model, tokenizer, options.max_length))
-        kept = [at for at, row in enumerate(train.rows) if row["label"] in counts]
-        left_out = Counter(row["label"] for row in train.rows if row["label"] not in counts)
-        owners = people and [people[at] for at in kept]
-        pairs = [{"prompt": prompts[label], "completion": text} for label, text in rows if label in counts]
+        _require_room(tokenizer, prompts, max_length)
+        kept = [at for at, (label, _) in enumerate(rows) if label in prompts]
+        pairs = [{"prompt": prompts[label], "completion": text} for label, text in rows if label in prompts]
         train = replace(train, rows=pairs, places=[train.places[at] for at in kept])
-        job, settings = (
-            Job(options, folder, choice, owners, len(units)),
+        job = Job(options, folder, choice, people and [people[at] for at in kept], len(units))
+        settings, left_out = (
             settle(options, choice.size, None),
+            Counter(label for label, _ in rows if label not in prompts),
         )
-        return cls(
-            options,
-            job,
-            kind,
-            train,
-            None,
-            settings,
-            left_out,
-            counts,
-            stored["token_counts"],
-            stored["token_noise"],
-            count or choice.size,
-        )
+        return cls(options, job, kind, train, None, settings, left_out, drawn, count or choice.size)
 
     def identity(self, max_length: int) -> dict[str, Any]:
-        added = {
-            "task": "labelled text",
-            "columns": self.train.columns,
-            "rows": self.rows,
-            "label_counts": self.counts,
-            "token_noise": self.token_noise,
-        }
-        return super().identity(max_length) | added
+        added = {"task": "labelled text", "columns": self.train.columns, "rows": self.rows}
+        return (
+            super().identity(max_length)
+            | added
+            | {key: self.drawn[key] for key in ("label_counts", "token_noise")}
+        )
 
     def description(self) -> dict[str, str | None]:
         return super().description() | {"task": _TASK}
 
     def lines(self, encoded: Encoded, max_length: int) -> dict[str, Any]:
         columns = ", ".join(f"{role} from {name!r}" for role, name in self.train.columns.items())
-        counts = some([f"{label!r} ({count:,})" for label, count in self.counts.items()])
-        task = f"{_TASK}, {self.rows:,} rows: {columns}"
+        counts = some([f"{label!r} ({count:,})" for label, count in self.drawn["label_counts"].items()])
+        tokens = set().union(*self.drawn["token_counts"].values())
         return super().lines(encoded, max_length) | {
-            "task": task,
+            "task": f"{_TASK}, {self.rows:,} rows: {columns}",
             "labels": f"with their noised counts: {counts}",
-            "guidance": f"by the noised counts of {len(set().union(*self.token_counts.values())):,} common tokens",
+            "guidance": f"by the noised counts of {len(tokens):,} common tokens",
         }
+
+
+def _given_labels(options: finetune.Options, train: Examples) -> list[str]:
+    given = labels.given_labels(options, Classification)
+    for place, row in zip(train.places, train.rows, strict=True) if given else ():
+        if row["label"] not in given:
+            raise InputError(
+                f"{train.path}: {place} has the label {row['label']!r}. Mend it, or check --labels."
+            )
+    return given
 
 
 def _require_room(tokenizer: Any, prompts: dict[str, str], max_length: int) -> None:
@@ -157,6 +152,7 @@ def _draw(
     given: list[str],
     units: list[tuple[str, str]],
     tokenizer: Any,
+    max_length: int,
     keys: Keys | None,
 ) -> dict[str, Any]:
     """Release the size, the labels, and the counts of labels and of tokens. A unit gives one label and one text."""
@@ -169,5 +165,5 @@ def _draw(
     counts = budget.counts([votes[label] for label in choice.labels], _LABEL_SHARE)
     return replace(choice, labels=[]).stored() | {
         "label_counts": {label: max(count, 1) for label, count in zip(choice.labels, counts, strict=True)},
-        **token_counts.release(tokenizer, choice.labels, units, budget),
+        **token_counts.release(tokenizer, choice.labels, units, max_length, budget),
     }

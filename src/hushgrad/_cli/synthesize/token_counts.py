@@ -47,7 +47,11 @@ class Vocabulary:
 
 
 def release(
-    tokenizer: Any, labels: Sequence[str], units: Sequence[tuple[str, str]], budget: Histograms
+    tokenizer: Any,
+    labels: Sequence[str],
+    units: Sequence[tuple[str, str]],
+    max_length: int,
+    budget: Histograms,
 ) -> dict[str, Any]:
     """Spend what is left of `budget`, and return the counts as they are stored. A unit gives a label and a text.
 
@@ -58,7 +62,7 @@ def release(
     names, weights = vocabulary.names, vocabulary.weights
 
     def cells(label: str, text: str) -> dict[int, int]:
-        tokens = tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        tokens = tokenizer.encode(text, add_special_tokens=False, verbose=False)[:max_length]
         used = {vocabulary.places[token] for token in tokens} - {0}
         return {rows[label] * len(names) + place: weights[place] for place in used}
 
