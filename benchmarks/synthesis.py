@@ -1,11 +1,13 @@
-"""Measure `hushgrad synthesize`: on Adult, by itself and beside AIM and MST; on any table; and on Banking77.
+"""Measure `hushgrad synthesize`: on Adult, by itself and beside AIM and MST; on any table; and on labelled text.
 
     python benchmarks/synthesis.py adult --data FOLDER
     python benchmarks/synthesis.py peers --data FOLDER --python PEERS/bin/python [--all-columns] [--methods mst]
     python benchmarks/synthesis.py table --data FILE.csv --target COLUMN
     python benchmarks/synthesis.py banking --data FOLDER --model distilbert/distilgpt2
+    python benchmarks/synthesis.py notes --data FOLDER --model distilbert/distilgpt2
 
 Adult's folder has adult.data.gz and adult.test.gz, each with a header, and Banking77's has train.csv and test.csv.
+That for `notes` has the four CSV files of MTS-Dialog.
 PEERS is an environment with `pip install dpmm`. There every method gets the same binned rows and their public bins.
 Times are CPU seconds of the whole process, on one thread. Other options are passed on to `hushgrad synthesize`.
 """
@@ -68,10 +70,25 @@ def read_banking(folder: Path) -> list[pd.DataFrame]:
     return [table[table.category.isin(tables[0].category.unique()[:10])] for table in tables]
 
 
+def read_notes(folder: Path) -> list[pd.DataFrame]:
+    """The sections of clinical notes under the seven commonest headers. All but the training set is held out."""
+    names = {"section_text": "text", "section_header": "label"}
+    tables = [
+        pd.concat(map(pd.read_csv, sorted(folder.glob(pattern))))[list(names)].rename(columns=names)
+        for pattern in ("*-Training*.csv", "*-[TV][ea]*.csv")
+    ]
+    return [table[table.label.isin(tables[0].label.value_counts().index[:7])] for table in tables]
+
+
+READERS = {"adult": read_adult, "table": read_table, "banking": read_banking, "notes": read_notes}
+
+
 def end_to_end(args: argparse.Namespace, work: Path, options: list[str]) -> None:
     """The two commands, as a user gives them."""
-    train, test = {"adult": read_adult, "table": read_table, "banking": read_banking}[args.case](args.data)
-    defaults = ["--epsilon", "8", "--model", args.model] if args.case == "banking" else ["--epsilon", "1"]
+    train, test = READERS[args.case](args.data)
+    defaults = (
+        ["--epsilon", "8", "--model", args.model] if args.case in ("banking", "notes") else ["--epsilon", "1"]
+    )
     options, target = defaults + options, ["--label-column", args.target] if args.target else []
     train.to_csv(work / "train.csv", index=False)
     test.to_csv(work / "test.csv", index=False)
@@ -133,7 +150,7 @@ def beside_peers(args: argparse.Namespace, work: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("case", choices=("adult", "peers", "table", "banking"))
+    parser.add_argument("case", choices=(*READERS, "peers"))
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--target", help="the table's column to predict")

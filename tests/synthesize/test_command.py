@@ -69,6 +69,11 @@ def test_generate_draws_more_rows_from_the_published_files_alone(hushgrad, copy)
         assert hushgrad(f"generate --model out --samples 9000 --seed 1 --output {name}.csv")[0] == 0
     rows = read_csv("one.csv")
     assert rows == read_csv("two.csv") and len(rows) == 9000 and share_ill(rows, old=True) > 0.75
+    assert hushgrad("generate --model out --samples 9000 --seed 1 --output one.jsonl")[0] == 0
+    assert list(map(json.loads, Path("one.jsonl").read_text().splitlines())) == [
+        row | {"age": int(row["age"]), "fee": float(row["fee"]), "Ward": row["Ward"].lstrip("'")}
+        for row in rows
+    ]
     assert "Leave that out" in hushgrad("generate --model out --temperature 0.5 --output three.csv")[2]
     assert "hushgrad generate --model out" in hushgrad(TABLE)[2]
     Path("out/model.safetensors").write_bytes(b"cut short")
@@ -256,10 +261,9 @@ def test_labelled_text_is_drawn_by_the_noised_counts_and_is_judged(hushgrad, run
     del stored["token_noise"]
     Path("out/synthesize.json").write_text(json.dumps({"format": 1, "run": stored}))
     assert hushgrad("generate --model out --samples 3 --output from-format-1.csv")[0] == 0
-    write_csv(
-        "out/synthetic.csv", [{"Label": label, "Text": "z"} for label in ("good", "very_bad", "very_bad")]
-    )
-    assert "NO BETTER" in hushgrad("evaluate --model out --data held.csv")[1]
+    for labels in (["good", "very_bad", "very_bad"], ["very_bad"]):
+        write_csv("out/synthetic.csv", [{"Label": label, "Text": "z"} for label in labels])
+        assert "NO BETTER" in hushgrad("evaluate --model out --data held.csv")[1]
     assert "check --labels" in hushgrad(f"{TEXT} --output other --labels good fair")[2]
     assert "other labels" in hushgrad(f"{TEXT} --data texts.csv --labels good very_bad third")[2]
     assert "larger --max-length" in hushgrad(f"{TEXT} --output other --labels good bad {'a_' * 14}")[2]

@@ -27,6 +27,11 @@ def check_output(path: Path) -> None:
         pass
 
 
+def is_delimited(path: Path) -> bool:
+    """Whether `write_rows` writes every cell of `path` as text."""
+    return path.suffix.lower() in _DELIMITERS
+
+
 def write_rows(path: Path, columns: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> int:
     """Write `rows` to a new file, and return their number. Unless it is a .csv or a .tsv, it holds JSON Lines."""
     delimiter, count = _DELIMITERS.get(path.suffix.lower()), 0

@@ -1,6 +1,7 @@
 """A column as it is published: what its cells can be, how often, and the codes by which the model knows them."""
 
 import bisect
+import json
 import random
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -63,6 +64,11 @@ class Column:
             return self.notation.write(rng.randrange(span.low, span.high))
 
         return list(map(cell_of, codes))
+
+    def for_json(self, cell: str) -> str | float | None:
+        """A decoded cell, as a number if it is written as JSON would write one. An empty cell is null."""
+        is_plain = isinstance(self.notation, Number) and self.notation == Number(self.notation.decimals)
+        return json.loads(cell) if is_plain and cell not in self.categories else cell or None
 
     def summary(self) -> str:
         """The column in a few words, for the plan."""

@@ -1,6 +1,7 @@
 """How close synthetic rows are to real ones. Nothing here has noise."""
 
 import itertools
+import statistics
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -118,6 +119,10 @@ def table_score(train: Frame, test: Frame, scales: Mapping[str, Scale], target: 
 
 def text_score(train: Frame, test: Frame, text: str, label: str) -> float:
     """The accuracy on `test` of logistic regression on the TF-IDF weights of words and pairs of words."""
+    if len(set(train[label])) < 2 or not any(
+        train[text]
+    ):  # there is nothing to learn but the commonest label
+        return test[label].count(statistics.mode(train[label])) / len(test[label])
     features, linear = _sklearn("feature_extraction.text"), _sklearn("linear_model")
     words = features.TfidfVectorizer(ngram_range=(1, 2), sublinear_tf=True, token_pattern=r"[^\W_]+|\S")
     model = linear.LogisticRegression(C=10, max_iter=300).fit(words.fit_transform(train[text]), train[label])

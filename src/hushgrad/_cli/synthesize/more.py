@@ -3,10 +3,12 @@
 import argparse
 import math
 import random
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from hushgrad._cli.arguments import prepare_console
-from hushgrad._cli.files import check_output, write_rows
+from hushgrad._cli.files import check_output, is_delimited, write_rows
 from hushgrad._cli.synthesize import output
 from hushgrad._cli.synthesize.model import TableModel
 from hushgrad._core.errors import SettingError
@@ -22,6 +24,7 @@ def generate_rows(args: argparse.Namespace) -> None:
             "The output of synthesize takes no --prompts, --max-new-tokens, --temperature or --top-p. Leave that out."
         )
     check_output(args.output)
+    rows: Iterator[dict[str, Any]]
     if run["task"] == "table":
         columns = output.columns_of(run)
         model = TableModel(columns, run["hidden"])
@@ -32,6 +35,8 @@ def generate_rows(args: argparse.Namespace) -> None:
         except Exception:  # safetensors' errors have no more particular base
             raise SettingError(f"{folder / output.WEIGHTS} is damaged. Restore it from a copy.") from None
         names, rows = [column.name for column in columns], output.table_rows(model, columns, count, rng)
+        if not is_delimited(args.output):
+            rows = ({column.name: column.for_json(row[column.name]) for column in columns} for row in rows)
     else:
         prepare_console("generate")
         from hushgrad._cli.synthesize.text_sampler import text_rows
