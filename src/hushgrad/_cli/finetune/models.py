@@ -149,10 +149,25 @@ def for_inference(name: str, auto_model: str, device: torch.device) -> Any:
         model = peft.PeftModel.from_pretrained(load(_base_of(name), auto_model, bits, device), name)
     else:
         model = load(name, auto_model, device=device)
-    if device.type == "cuda" and has_bf16(device) and auto_model in _LANGUAGE:
+    if (
+        device.type == "cuda"
+        and has_bf16(device)
+        and auto_model in _LANGUAGE
+        and bears_bf16(model, auto_model)
+    ):
         return nn.Module.to(model, device, torch.bfloat16)
     frozen.set_precision(model.requires_grad_(False), bf16=False)
     return nn.Module.to(model, device)
+
+
+@torch.no_grad()
+def bears_bf16(model: Any, auto_model: str) -> bool:
+    """Whether rounding its logits to bf16 leaves its predictions much as they are. Pythia's lie near 1,000."""
+    if auto_model != CAUSAL:
+        return True
+    logits = model(input_ids=torch.tensor([[3, 4, 5] * 2], device=model.device)).logits.float()
+    moved = (logits.softmax(-1) - logits.bfloat16().float().softmax(-1)).abs().sum(-1) / 2
+    return bool(moved.mean() < 0.1)
 
 
 def _bits_under(name: str) -> int | None:

@@ -52,7 +52,7 @@ class Setup:
     ) -> None:
         name, device = model_name(options), processes.device
         self.processes = processes
-        self.bf16 = bf16 = options.precision == "bf16" if options.precision else has_bf16(device)
+        bf16 = options.precision == "bf16" if options.precision else has_bf16(device)
         with processes.ranks.together():
             config = models.load_config(name)
             kind = task_for(train.task, config)
@@ -60,6 +60,7 @@ class Setup:
             # On a CPU, the fused attention's backward pass is slow in bf16.
             eager = {"attn_implementation": "eager"} if bf16 and device.type == "cpu" else {}
             model = models.load(name, kind.auto_model, options.bits, device, **eager)
+            self.bf16 = bf16 = bf16 and bool(options.precision or models.bears_bf16(model, kind.auto_model))
             self.plan = plan = plan_of(options, train, kind, model, processes)
             checked_description(plan.description())
             max_length = models.longest(model, tokenizer, options.max_length)
