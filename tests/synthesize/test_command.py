@@ -10,6 +10,8 @@ import sys
 from pathlib import Path
 
 import pytest
+import transformers
+from support import chats
 from support.command import fields
 from support.people import COPIED, patients, read_csv, write_csv
 from support.ranks import environment
@@ -267,7 +269,11 @@ def test_labelled_text_is_drawn_by_the_noised_counts_and_is_judged(hushgrad, run
     assert "check --labels" in hushgrad(f"{TEXT} --output other --labels good fair")[2]
     assert "other labels" in hushgrad(f"{TEXT} --data texts.csv --labels good very_bad third")[2]
     assert "larger --max-length" in hushgrad(f"{TEXT} --output other --labels good bad {'a_' * 14}")[2]
-    assert not Path("other").exists()
+    small = transformers.OpenAIGPTConfig(vocab_size=17, n_embd=8, n_layer=1, n_head=1)  # it keeps no cache
+    for part in (transformers.OpenAIGPTLMHeadModel(small), chats.tokenizer()):
+        part.save_pretrained("gpt")
+    status, _, err = hushgrad(f"{TEXT} --output other --model gpt")
+    assert status == 2 and "cache" in err and not Path("other").exists()
 
 
 @pytest.mark.parametrize("line", [QUICK, f"{TEXT} --labels good bad"])

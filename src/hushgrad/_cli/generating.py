@@ -21,7 +21,12 @@ def add_commands(commands: Any) -> None:
     add("--prompts", type=Path, metavar="FILE", help="public prompts or chats; all their columns are copied")
     add("--prompt-column", metavar="NAME", help="of that file")
     add("--encoding", help="of that file; by default UTF-8")
-    add("--samples", type=count, metavar="N", help="by default 1 for each prompt, or 100 without prompts")
+    add(
+        "--samples",
+        type=count,
+        metavar="N",
+        help="by default 1 for each prompt, or else 100; after synthesize, as many as it wrote",
+    )
     add("--max-new-tokens", type=count, default=128, metavar="N", help="by default 128")
     add("--temperature", type=float, default=1.0, metavar="T", help="by default 1; at 0, the likeliest token")
     add("--top-p", type=positive, default=1.0, metavar="P", help="sample from this much of the probability")

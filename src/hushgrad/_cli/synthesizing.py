@@ -47,6 +47,7 @@ def _add_options(command: argparse.ArgumentParser) -> None:
         help="public names, or a file of them; by default selected privately",
     )
     add("--max-length", type=count, metavar="TOKENS", help="by default 512, or the model's limit")
+    add("--precision", choices=("bf16", "fp32"), help="by default bf16 where the hardware has it")
 
     add = command.add_argument_group("training", "The defaults follow from N and epsilon.").add_argument
     add("--epochs", type=positive, metavar="X")

@@ -15,6 +15,7 @@ from hushgrad._cli.synthesize.token_counts import Vocabulary
 ENOUGH = 16  # texts of a label, for a full step
 # In deviations of the noise: how far a count may be missed for each unit of bias, and what is added to all counts.
 _PRIOR, _SMOOTHING = 0.15, 0.3
+_OF_A_TEXT = 0.03  # the least that is added, in drawn texts: in a large file, their noise is the greater
 _FULL_STEPS, _LATER_STEP = 2, 0.5
 
 
@@ -50,8 +51,9 @@ class Guidance:
 
     def step(self) -> None:
         """Move the biases by the texts that were observed since the last step."""
-        drawn = self._sums / self._texts.clamp(min=1) * self._sizes
-        above, below = (_SMOOTHING + _PRIOR * bias.relu() for bias in (self._bias, -self._bias))
+        scale = self._sizes / self._texts.clamp(min=1)
+        drawn, smoothing = self._sums * scale, (_OF_A_TEXT * scale).clamp(min=_SMOOTHING)
+        above, below = (smoothing + _PRIOR * bias.relu() for bias in (self._bias, -self._bias))
         size = (self._texts / ENOUGH).clamp(max=1) * (1 if self._steps < _FULL_STEPS else _LATER_STEP)
         self._bias += size * ((self._wanted + below) / (drawn + above)).log()
         self._steps += 1

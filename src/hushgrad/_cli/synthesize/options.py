@@ -24,6 +24,7 @@ class Options(JobOptions):
     epochs: float | None
     batch_size: int | None
     learning_rate: float | None
+    precision: str | None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -31,8 +32,10 @@ class Options(JobOptions):
             raise SettingError(
                 "--columns and --schema are for a table, and --model for labelled text. Leave one out."
             )
-        if not self.model and (self.text_column or self.label_column or self.labels or self.max_length):
+        if not self.model and (
+            self.text_column or self.label_column or self.labels or self.max_length or self.precision
+        ):
             raise SettingError(
-                "--text-column, --label-column, --labels and --max-length are for labelled text, which needs a "
-                "language model. Add --model, or leave them out."
+                "--text-column, --label-column, --labels, --max-length and --precision are for labelled text, which "
+                "needs a language model. Add --model, or leave them out."
             )

@@ -97,13 +97,16 @@ class Settings:
     max_norm: float
 
     @classmethod
-    def of(cls, options: Options, size: int, width: int) -> "Settings":
-        """Fill in the defaults for a noised `size`, and `width` columns that were kept."""
+    def of(cls, options: Options, size: int, width: int, stored_rate: float | None) -> "Settings":
+        """Fill in the defaults for a noised `size`, and `width` columns that were kept.
+
+        A resumed run keeps its `stored_rate`, since the earlier runs that it follows from may have gone on.
+        """
         batch_size = min(options.batch_size or min(max(size // 16, 256), 4096), size)
         signal = size / (whole_noise(options, size) * width)
         return cls(
             batch_size,
             options.epochs or _STEPS * batch_size / size,
-            options.learning_rate or round(0.06 * min(signal / 400, 2) ** 0.3, 4),
+            options.learning_rate or stored_rate or round(0.06 * min(signal / 400, 2) ** 0.3, 4),
             round(1.2 + width / 3, 1),
         )

@@ -52,7 +52,9 @@ class TableRun(JobTrainer):
             true_size = len(set(cells.owners)) if cells.owners else len(codes)
             job = Job(options, folder, Choice.restored(drawn), cells.owners, true_size)
             checked_description(job.description())
-            self.settings = settings = Settings.of(options, job.choice.size, len(columns))
+            self.settings = settings = Settings.of(
+                options, job.choice.size, len(columns), drawn.get("learning_rate")
+            )
             self.identity: dict[str, Any] = {
                 **job.identity(),
                 **asked,

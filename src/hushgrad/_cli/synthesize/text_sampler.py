@@ -29,7 +29,7 @@ def prompts_for(counts: dict[str, int]) -> dict[str, str]:
 
 
 def text_rows(
-    folder: Path, run: dict[str, Any], count: int, rng: random.Random, batch_size: int = 64
+    folder: Path, run: dict[str, Any], count: int, rng: random.Random, batch_size: int
 ) -> Iterator[dict[str, str]]:
     """Draw `count` labels by their noised counts, and a text for each from the model in `folder`."""
     device, counts, columns = local_device(), run["label_counts"], run["columns"]
@@ -64,6 +64,13 @@ def text_rows(
             labels = rng.choices(every, list(counts.values()), k=min(size, count - start))
             for row, text in sorted(one_round(labels).items()):
                 yield {columns["text"]: text.strip(), columns["label"]: names[labels[row]]}
+
+
+def try_drawing(model: Any, tokenizer: Any) -> None:
+    """Draw two tokens, so that a model which cannot, as for want of a cache, fails before it is trained."""
+    ids, places = torch.tensor([[3, 4]], device=model.device), torch.ones(len(tokenizer), dtype=torch.long)
+    bias, generator = torch.zeros(1, 2, device=model.device), torch.Generator(model.device)
+    _continued(model, ids, bias, places.to(model.device), tokenizer.eos_token_id, 2, generator)
 
 
 def _batches(lengths: list[int], size: int) -> Iterator[list[int]]:

@@ -8,7 +8,7 @@ from typing import Any, cast
 
 from hushgrad._cli import finetune
 from hushgrad._cli.files import Examples, InputError
-from hushgrad._cli.finetune import labels, models
+from hushgrad._cli.finetune import labels, models, trial
 from hushgrad._cli.finetune.chats import encode_prompt
 from hushgrad._cli.finetune.plan import Plan, model_name
 from hushgrad._cli.finetune.run import ModelRun, Setup
@@ -17,13 +17,14 @@ from hushgrad._cli.finetune.tasks import Classification, Encoded, Task
 from hushgrad._cli.jobs import Choice, Job, Processes, drawn_once, joined, some, whole_noise
 from hushgrad._cli.synthesize import output, token_counts
 from hushgrad._cli.synthesize.options import Options
-from hushgrad._cli.synthesize.text_sampler import prompts_for, text_rows
+from hushgrad._cli.synthesize.text_sampler import prompts_for, text_rows, try_drawing
 from hushgrad._core.errors import SettingError
 from hushgrad._privacy.mechanisms import Histograms, Keys, one_row_each
 
 _TASK = "synthetic labelled text"
 _COUNT_SHARE = 0.4  # of σ⁻²
 _LABEL_SHARE = 0.04  # of that; the tokens get the rest
+_LARGEST_BATCH = 64
 
 
 def synthesize_texts(options: Options, examples: Examples) -> bool:
@@ -43,13 +44,14 @@ def synthesize_texts(options: Options, examples: Examples) -> bool:
         if not run.carry_out(stored, run.shown()):
             return False
         if processes.ranks.rank == 0 and not options.dry_run:
-            report = run.final_report()
+            # A text's cache takes far less memory than its activations did in a step.
+            report, batch_size = run.final_report(), min(4 * setup.micro_batch_size, _LARGEST_BATCH)
             del run, setup  # to make room for the model that samples
             output.finish(
                 options,
                 report,
                 list(stored["columns"].values()),
-                partial(text_rows, options.output, stored, stored["rows"]),
+                partial(text_rows, options.output, stored, stored["rows"], batch_size=batch_size),
             )
     return True
 
@@ -83,6 +85,8 @@ class TextPlan(Plan):
             models.longest(model, tokenizer, options.max_length),
             _given_labels(options, train),
         )
+        with trial.blaming(options.model):
+            try_drawing(model, tokenizer)
         rows = [(row["label"], f" {row['text']}") for row in train.rows]
         people = [row["person"] for row in train.rows] if options.person_column else None
         units = one_row_each(rows, people)
