@@ -2,6 +2,7 @@
 
 import ast
 import dataclasses
+import functools
 import graphlib
 import importlib
 import inspect
@@ -42,10 +43,13 @@ def part_of(file):
     return file.parts[0].removesuffix(".py")
 
 
+@functools.cache
+def every_node(kind):
+    return [(file, node) for file, tree in TREES.items() for node in ast.walk(tree) if isinstance(node, kind)]
+
+
 def nodes(kind, parts=LEVELS):
-    for file, tree in TREES.items():
-        if part_of(file) in parts:
-            yield from ((file, node) for node in ast.walk(tree) if isinstance(node, kind))
+    return [(file, node) for file, node in every_node(kind) if part_of(file) in parts]
 
 
 def imports(parts=LEVELS):

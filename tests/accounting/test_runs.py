@@ -20,6 +20,7 @@ def divergences(phases):
     return np.array([np.nanmin(accountant.rdp[order:]) for order in range(len(ORDERS))])
 
 
+@pytest.mark.heavy
 def test_the_figure_is_the_least_budget_from_which_on_every_filter_admits_the_runs():
     rng, orders = np.random.default_rng(0), np.array(ORDERS, dtype=float)
     conversion = np.log((orders - 1) / orders) - (math.log(DELTA) + np.log(orders)) / (orders - 1)

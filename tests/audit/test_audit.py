@@ -143,6 +143,7 @@ def on_ranks():
         return results, small_audit(wrap=wrap("fsdp"), seed=None, confidence=0.5)
 
 
+@pytest.mark.heavy
 def test_every_layout_gives_the_result_of_one_process(real):
     first, second = run_ranks(on_ranks, 2)
     assert first == second

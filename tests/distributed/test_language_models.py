@@ -51,6 +51,7 @@ def on_ranks(request):
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.heavy
 def test_equals_the_loop(on_ranks, case):
     wanted = {"mixtral": {"Grouped", "Chunked"}, "lora": {"Grouped"}, "tied": {"Chunked"}}[case[0]]
     for sums, kinds in results_of(on_ranks, case):

@@ -198,7 +198,6 @@ def run_all(folder):
         *((checkpointed, *case) for case in RECOMPUTING),
         *itertools.product([frozen, one_rank_logs, unequal_inputs, unseeded_noise], LAYOUTS),
         *itertools.product([in_bf16], ["auto", "loop"]),
-        *itertools.product([architecture], ARCHITECTURES),
         (frozen_input,),
         (reductions,),
         (held_elements,),
@@ -240,9 +239,10 @@ def test_a_bf16_policy_keeps_the_sums_in_fp32(on_ranks, method):
         assert not torch.equal(found["embed.weight"] / 12, (found["embed.weight"] / 12).bfloat16().float())
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("name", ARCHITECTURES)
-def test_stock_models_under_fsdp(on_ranks, name):
-    for found, wanted, tolerance in on_ranks("architecture", name):
+def test_stock_models_under_fsdp(name):
+    for found, wanted, tolerance in run_ranks(architecture, 2, name):
         assert_close(found, wanted, tolerance)
 
 

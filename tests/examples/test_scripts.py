@@ -89,6 +89,7 @@ def test_the_classifier_refuses_data_that_does_not_fit(reviews, options, cause):
         classify_text.main([*reviews, *options.split()])
 
 
+@pytest.mark.heavy
 def test_the_trainer_example_resumes_after_an_interrupt(reviews, tmp_path, capsys, monkeypatch):
     settings = "--labels bad good --accumulation 2 --micro-batch-size 50 --epochs 5 --lr 0.05 --seed 0"
     held_out = tmp_path / "held-out.csv"

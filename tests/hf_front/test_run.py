@@ -243,6 +243,7 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(saved, resumed, cause, t
     assert trainer.epsilon() == 0
 
 
+@pytest.mark.heavy
 def test_torch_compile_gives_the_eager_runs_weights(tmp_path, monkeypatch, without_inductor):
     monkeypatch.setattr(os, "environ", dict(os.environ))  # TrainingArguments writes the backend there
     settings = {

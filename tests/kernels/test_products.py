@@ -77,6 +77,7 @@ def test_outer_products(rng, arithmetic, triton_backend):
     assert triton_backend.launches["weighted_product"] == (0 if arithmetic == "fp32" else 2)
 
 
+@pytest.mark.heavy
 def test_a_gram_sum_of_many_tiles_and_restarts_beside_a_short_one(triton_backend):
     shapes = [((2, 300, 2100), (2, 300, 5)), ((2, 3, 4), (2, 3, 5))]
     pairs = [
@@ -121,7 +122,7 @@ def test_convolutions(rng, channels, arithmetic, triton_backend, monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-@pytest.mark.quick_every(2)
+@pytest.mark.quick_every(3)
 def test_dense_records(rng, dtype, triton_backend):
     batch, products = rng.choice([3, 70]), triton_backend.products()
     blocks = [

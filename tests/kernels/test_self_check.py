@@ -100,6 +100,7 @@ def seeded_run(optimizer=hushgrad.FusedAdam, **options):
         pytest.param(cuda, torch.optim.SGD, id="triton-SGD", marks=[interpreted, pytest.mark.heavy]),
     ],
 )
+@pytest.mark.quick_every(3)
 def test_spoilt_noise_gives_way_to_plain_torch(backend, fault, optimizer):
     expected, name = seeded_run(optimizer)
     assert name == "numba"
@@ -209,6 +210,7 @@ def sine_loss(model, x):
 @interpreted
 @pytest.mark.parametrize("change", [lambda result: result.mul_(0.98), broken], ids=["2% low", "raises"])
 @pytest.mark.parametrize("name", PRODUCT_KERNELS)
+@pytest.mark.quick_every(3)
 def test_spoilt_norms_and_sums_give_way_to_plain_torch(name, change):
     layers = nn.Conv1d(4, 8, 3), nn.GroupNorm(2, 8), nn.LayerNorm(6), nn.Linear(6, 5)
     items, method = floats(4, 8, dtype=torch.float32), PRODUCT_KERNELS[name][1]
@@ -269,6 +271,7 @@ def with_one_rank_spoilt():
     return run_cases({layout: functools.partial(both, layout) for layout in ("ddp", "fsdp")})
 
 
+@pytest.mark.heavy
 def test_ranks_stay_in_step_when_one_falls_back():
     outcomes = run_ranks(with_one_rank_spoilt, 2)
     for layout in ("ddp", "fsdp"):

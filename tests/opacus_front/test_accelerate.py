@@ -189,6 +189,7 @@ def on_each_rank(folder):
     )
 
 
+@pytest.mark.heavy
 def test_two_processes_give_the_weights_of_one(tmp_path):
     outcomes, expected = run_ranks(on_each_rank, 2, tmp_path, timeout=200), Run(None).train()[0]
     for name in outcomes[0]:

@@ -296,6 +296,7 @@ def on_each_rank(folder):
     return run_cases(cases | {"slow": slow, "resumed": resumed, "part": part})
 
 
+@pytest.mark.heavy
 def test_two_processes_give_the_weights_of_one(tmp_path):
     outcomes, expected = run_ranks(on_each_rank, 2, tmp_path, timeout=200), plain_loop()
     results_of(outcomes, "part")

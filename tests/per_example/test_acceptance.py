@@ -204,6 +204,7 @@ LOSS_CASES = [(full_batch_trainer, name) for name in IN_LOSS] + [
 
 @every_start
 @pytest.mark.parametrize(("front", "name"), LOSS_CASES)
+@pytest.mark.quick_every(3)
 def test_in_the_loss(front, name, start):
     def program(is_on):
         return two_layers(), lambda m, x: (IN_LOSS[name] if is_on() else wavy_loss)(m, x), {}

@@ -40,7 +40,7 @@ def test_operations_equal_the_loop(case, without_inductor):
     assert_step_is_exact(model.double(), wavy_loss, items, compile=True)
 
 
-@pytest.mark.parametrize("name", [name if name in ("lora", "vit") else heavy(name) for name in FAST])
+@pytest.mark.parametrize("name", [name if name == "lora" else heavy(name) for name in FAST])
 def test_architectures_equal_the_loop(name, without_inductor):
     case = FAST[name]
     options = {
@@ -280,6 +280,7 @@ def train_all():
     return run_cases({case: functools.partial(train, case[0], True, case[1]) for case in ON_RANKS})
 
 
+@pytest.mark.heavy
 def test_ranks_equal_one_process_whichever_of_them_compile():
     outcomes, expected = run_ranks(train_all, 2), train("one", False)[0]
     for case in ON_RANKS:

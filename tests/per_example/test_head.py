@@ -80,6 +80,7 @@ def check(model, tokens, function=linear_cross_entropy, settings=None, **options
 @pytest.mark.parametrize("tokens", [4, 9], ids=["ghost", "dense"])
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.quick_every(5)
 def test_equals_the_loop(reduction, tied, tokens, storage, monkeypatch):
     kinds = kinds_of_terms(monkeypatch)
     check(Model(tied, bias=not tied), tokens, reduction=reduction)

@@ -68,7 +68,7 @@ def convolutions():
 
 @pytest.mark.parametrize("method", ["ghost", "fast"])
 @pytest.mark.parametrize("arithmetic", ARITHMETICS)
-@pytest.mark.quick_every(3)
+@pytest.mark.quick_every(7)
 def test_micro_batches_groups_and_a_dropped_example(arithmetic, method, triton_backend):
     dtype = triton_backend.use(arithmetic)
     model, items = convolutions().to(triton_backend.device, dtype), floats(16, 5, 5, count=7, dtype=dtype)
@@ -188,6 +188,7 @@ def outcomes(backend):
 
 @pytest.mark.parametrize("backend", ["gloo", pytest.param("nccl", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("case", SPREAD, ids=str)
+@pytest.mark.heavy
 def test_buckets_on_two_ranks(case, backend):
     if torch.cuda.is_available() and (backend == "gloo" or torch.cuda.device_count() < 2):
         pytest.skip("needs the interpreter, or two GPUs")

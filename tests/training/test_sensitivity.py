@@ -174,6 +174,7 @@ def test_so_it_does_with_recompute_through_the_triton_kernels(seed, arithmetic, 
 
 
 @pytest.mark.parametrize(("seed", "arithmetic"), list(enumerate(2 * list(ARITHMETICS))))
+@pytest.mark.quick_every(3)
 def test_so_it_does_through_the_triton_kernels(seed, arithmetic, triton_backend, monkeypatch):
     dtype = triton_backend.use(arithmetic)
     assert check_sensitivity(seed, monkeypatch, triton_backend.device, dtype) > 0.3
