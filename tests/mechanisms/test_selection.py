@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from hushgrad._privacy.accounting import least_noise
 from hushgrad._privacy.mechanisms import Keys, Selection, make_plan, new_secret, one_row_each
 
 
@@ -26,8 +27,8 @@ def test_the_size_has_discrete_laplace_noise_for_a_hundredth_of_epsilon():
 
 @pytest.mark.parametrize(("epsilon", "threshold"), [(8.0, 32), (3.0, 54), (1.0, 126)])
 def test_the_threshold_and_its_price(epsilon, threshold):
-    sized = Selection.within(epsilon)
-    selection = sized.with_labels(epsilon, 1e-5, 7000)
+    sized, whole = Selection.within(epsilon), least_noise(epsilon, 1e-5, 1.0, 1)
+    selection = sized.with_labels(whole, 1e-5, 7000)
     assert selection.threshold == pytest.approx(threshold, rel=0.03)
     assert (
         stats.norm.sf(selection.threshold - 1, scale=selection.label_noise)
@@ -39,7 +40,7 @@ def test_the_threshold_and_its_price(epsilon, threshold):
         make_plan(**plan, epsilon=epsilon, delta=1e-5, selection=one) for one in (sized, selection)
     )
     assert 1 < within.noise_multiplier / without.noise_multiplier < 1.02
-    assert sized.with_labels(epsilon, 1e-5, 40).threshold < threshold / 3
+    assert sized.with_labels(whole, 1e-5, 40).threshold < threshold / 3
 
 
 def test_a_label_passes_as_often_as_its_noised_count_would():

@@ -276,12 +276,21 @@ def test_labelled_text_is_drawn_by_the_noised_counts_and_is_judged(hushgrad, run
     assert status == 2 and "cache" in err and not Path("other").exists()
 
 
-@pytest.mark.parametrize("line", [QUICK, f"{TEXT} --labels good bad"])
-def test_the_counts_take_their_share_of_what_earlier_runs_leave(hushgrad, line):
-    assert hushgrad(f"{QUICK} --output first")[0] == 0
-    second = f"{line} --earlier first --dry-run --epsilon"
-    least = float(re.search(r"Give more than ([\d.]+)\.", hushgrad(f"{second} 8")[2])[1])
-    assert least < 10 and hushgrad(f"{second} 12")[0] == 0
+@pytest.mark.parametrize(
+    "line",
+    [
+        f"{TABLE} --data many.csv --columns ill",
+        TEXT,
+        "finetune --data labels.jsonl --model bert --output out",
+    ],
+)
+def test_the_least_epsilon_that_a_refusal_names_pays_for_the_counts_too(hushgrad, copy, line):
+    write_csv("many.csv", patients(5000))
+    second = f"{line} --earlier {copy} --dry-run --epsilon"
+    least = float(re.search(r"Give more than ([\d.]+)\.", hushgrad(f"{second} 4")[2])[1])
+    assert least < 5
+    status, _, error = hushgrad(f"{second} {least + 0.01}")
+    assert status == 0, error
 
 
 @pytest.mark.heavy

@@ -76,7 +76,7 @@ def draw(
         trained: the model's configuration, if it has a trained head.
         stage: what the options or the model have decided, if anything.
     """
-    choice = Choice.drawn(options, size, given, counts, keys, fewest=kind.fewest_labels)
+    choice = Choice.drawn(options, size, given, counts, keys, model=options.model, fewest=kind.fewest_labels)
     labels = kind.labels_from(choice.labels)
     if trained and kind.fewest_labels:
         labels = _in_order_of_head(labels, trained, may_add=not given)

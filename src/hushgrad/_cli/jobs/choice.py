@@ -36,6 +36,7 @@ class Choice:
         counts: Counter[str] | None,
         keys: Keys | None,
         *,
+        model: str | None = None,
         fewest: int = 2,
     ) -> "Choice":
         """Noise the size, and select the labels from any `counts`. A dry run has no `keys`, and so draws no noise."""
@@ -45,7 +46,7 @@ class Choice:
         size = selection.noised_size(size, keys) if keys else max(size, selection.least_size)
         if counts is None:
             return cls(size, given, selection)
-        selection = selection.with_labels(options.epsilon, options.delta_for(size), size)
+        selection = selection.with_labels(whole_noise(options, size, model), options.delta_for(size), size)
         passing = sorted(label for label, count in counts.items() if count > selection.threshold)
         if len(labels := selection.labels(counts, keys) if keys else passing) < fewest:
             raise SettingError(
@@ -86,7 +87,7 @@ def whole_noise(options: JobOptions, size: int, model: str | None = None) -> flo
         delta=options.delta_for(size),
         noise_multiplier=None,
         rows_per_person=1 if options.person_column else None,
-        selection=Selection.within(options.epsilon),
+        selection=Selection.at_most(options.epsilon, options.delta_for(size)),
     )
     plan, refusal = plan_after(one_count, given, inherited, options.other_data)
     if refusal:

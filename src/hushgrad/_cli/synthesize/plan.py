@@ -9,9 +9,8 @@ from hushgrad._cli.jobs import Choice, whole_noise
 from hushgrad._cli.synthesize.options import Options
 from hushgrad._cli.synthesize.reading import Cells
 from hushgrad._cli.synthesize.survey import NOTATION_SHARE, LeftOut, is_identifier, survey
-from hushgrad._privacy.mechanisms import Histograms, Keys, one_row_each
+from hushgrad._privacy.mechanisms import LABEL_DELTA_SHARE, Histograms, Keys, one_row_each
 
-_DELTA_SHARE = 0.1
 _STEPS = 300
 _MOST_CODES = 5000  # the model has a weight for each pair of them
 
@@ -39,7 +38,7 @@ def draw(options: Options, cells: Cells, keys: Keys | None) -> dict[str, Any]:
     noise = delta = 0.0
     if choice.selection:
         share = min(max(4.2 / math.sqrt(signal), 0.05), 0.5)
-        noise, delta = whole / math.sqrt(share), _DELTA_SHARE * options.delta_for(choice.size)
+        noise, delta = whole / math.sqrt(share), LABEL_DELTA_SHARE * options.delta_for(choice.size)
         choice = replace(choice, selection=replace(choice.selection, label_noise=noise, label_delta=delta))
     budgets = [Histograms(noise * math.sqrt(width), delta / width, keys, number) for number in range(width)]
     _require_enough(options, len(units), cells, budgets[0])

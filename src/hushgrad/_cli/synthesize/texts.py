@@ -161,7 +161,8 @@ def _draw(
 ) -> dict[str, Any]:
     """Release the size, the labels, and the counts of labels and of tokens. A unit gives one label and one text."""
     votes = Counter(label for label, _ in units)
-    choice, noise = Choice.drawn(options, len(units), given, None if given else votes, keys), 0.0
+    choice = Choice.drawn(options, len(units), given, None if given else votes, keys, model=options.model)
+    noise = 0.0
     if choice.selection:
         noise = whole_noise(options, choice.size, options.model) / math.sqrt(_COUNT_SHARE)
         choice = replace(choice, selection=replace(choice.selection, head_noise=noise))

@@ -9,5 +9,5 @@ from hushgrad._privacy.mechanisms.ledger import BACKENDS, UNRECORDED, Ledger, St
 from hushgrad._privacy.mechanisms.plan import LASTING_CAUTIONS, Mechanism, Plan, make_plan
 from hushgrad._privacy.mechanisms.poisson import PoissonDPSGD
 from hushgrad._privacy.mechanisms.scalars import noised
-from hushgrad._privacy.mechanisms.selection import Selection, one_row_each
+from hushgrad._privacy.mechanisms.selection import LABEL_DELTA_SHARE, Selection, one_row_each
 from hushgrad._privacy.mechanisms.settings import CorrelatedNoise, PrivateLoss

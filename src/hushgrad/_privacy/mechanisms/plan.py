@@ -157,7 +157,9 @@ def _check_earlier(plan: Plan) -> None:
             )
     if not plan.earlier or (target := plan.target_epsilon) is None:
         return
-    least = plan.spendings(Ledger(), [Phase(MOST_NOISE, 1.0, 1)])
+    # A selection's Gaussian releases take shares of what is left, however little that is, so they do not count here.
+    *earlier, own = plan.spendings(Ledger())
+    least = [*earlier, own._replace(phases=(Phase(MOST_NOISE, 1.0, 1),))]
     if (spent := total_bound(least, plan.delta).epsilon) >= _SPENT * target:
         remedy = f"Give more than {round_up(spent / _SPENT)}." if math.isfinite(spent) else _NO_BUDGET
         if sum(run.delta for run in least) >= plan.delta:

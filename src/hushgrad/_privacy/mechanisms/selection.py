@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from hushgrad._privacy.accounting import Phase, Spending, least_noise
+from hushgrad._privacy.accounting import Phase, Spending
 from hushgrad._privacy.mechanisms.keys import Keys
 from hushgrad._privacy.mechanisms.scalars import noised
 
@@ -18,7 +18,7 @@ Row = TypeVar("Row")
 
 _SIZE_SHARE = 0.01  # of ε
 _LARGEST_COUNT_SHARE = 0.0025  # of ε
-_LABEL_SHARE, _LABEL_DELTA_SHARE = 0.02, 0.1  # of σ⁻², and of δ
+_LABEL_SHARE, LABEL_DELTA_SHARE = 0.02, 0.1  # of σ⁻², and of δ
 # However large ε is, a label that only a few dozen hold is not worth publishing: it cannot be learnt.
 _LEAST_LABEL_NOISE = 5.0
 # In a dataset of less than this many thresholds, hardly two labels would pass. There they get a larger share.
@@ -42,10 +42,17 @@ class Selection:
     def within(epsilon: float) -> "Selection":
         return Selection(_SIZE_SHARE * epsilon)
 
-    def with_labels(self, epsilon: float, delta: float, noised_size: int) -> "Selection":
-        whole = least_noise(epsilon, delta, 1.0, 1)  # the noise of one count that took all the budget
+    @staticmethod
+    def at_most(epsilon: float, delta: float) -> "Selection":
+        """The most that a selection takes of ε and δ outright. Its Gaussian releases share the rest with the steps."""
+        return Selection(
+            (_SIZE_SHARE + _LARGEST_COUNT_SHARE) * epsilon, label_delta=LABEL_DELTA_SHARE * delta
+        )
+
+    def with_labels(self, whole: float, delta: float, noised_size: int) -> "Selection":
+        """A copy that pays for labels too. `whole` is the noise on one count that took all the budget."""
         noise = math.hypot(whole / math.sqrt(_LABEL_SHARE), _LEAST_LABEL_NOISE)
-        usual = replace(self, label_noise=noise, label_delta=_LABEL_DELTA_SHARE * delta)
+        usual = replace(self, label_noise=noise, label_delta=LABEL_DELTA_SHARE * delta)
         if noised_size >= _SMALL * usual.threshold:
             return usual
         return replace(usual, label_noise=whole / math.sqrt(_LABEL_SHARE_IF_SMALL))
