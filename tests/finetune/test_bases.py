@@ -80,18 +80,23 @@ def test_a_model_without_a_limit_on_its_length_gets_the_default(hushgrad):
 
 
 @pytest.mark.parametrize(
-    ("offset", "options", "expected"),
-    [(0, "", "bf16"), (1000, "", "fp32"), (1000, "--precision bf16", "bf16")],
+    ("offset", "stored", "options", "expected"),
+    [
+        (0, torch.bfloat16, "", "bf16"),
+        (1000, torch.float32, "", "fp32"),
+        (1000, torch.bfloat16, "", "fp32"),
+        (1000, torch.float32, "--precision bf16", "bf16"),
+    ],
 )
 def test_bf16_is_the_default_only_where_it_keeps_the_logits_apart(
-    hushgrad, monkeypatch, offset, options, expected
+    hushgrad, monkeypatch, offset, stored, options, expected
 ):
     monkeypatch.setattr("hushgrad._cli.finetune.run.has_bf16", lambda _: True)
     torch.manual_seed(0)
     config = transformers.PhiConfig(**chats.SIZE, vocab_size=len(chats.WORDS), initializer_range=0.3)
     model = transformers.PhiForCausalLM(config)
     model.lm_head.bias.data += offset  # which changes no prediction
-    for part in (model, chats.tokenizer()):
+    for part in (model.to(stored), chats.tokenizer()):
         part.save_pretrained("phi")
     line = (
         f"finetune --data text.jsonl --model phi --epsilon 8 --output out --max-length 8 --dry-run {options}"

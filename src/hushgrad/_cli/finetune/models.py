@@ -166,7 +166,10 @@ def bears_bf16(model: Any, auto_model: str) -> bool:
     if auto_model != CAUSAL:
         return True
     logits = model(input_ids=torch.tensor([[3, 4, 5] * 2], device=model.device)).logits.float()
-    moved = (logits.softmax(-1) - logits.bfloat16().float().softmax(-1)).abs().sum(-1) / 2
+    # Those of a model that is stored in bf16 are rounded already, so errors of that size are added instead.
+    spacing = torch.finfo(torch.bfloat16).eps * 2.0 ** (logits.frexp().exponent - 1)
+    errors = torch.rand(logits.shape, generator=torch.Generator().manual_seed(0)).to(logits) - 0.5
+    moved = (logits.softmax(-1) - (logits + spacing * errors).softmax(-1)).abs().sum(-1) / 2
     return bool(moved.mean() < 0.1)
 
 
