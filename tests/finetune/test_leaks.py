@@ -253,6 +253,20 @@ def test_a_second_run_counts_the_first_on_any_machine(hushgrad, monkeypatch, opt
     assert len(report_of("apart")["on_other_data"]) == 1
 
 
+def test_a_run_after_a_model_without_its_report_shares_what_that_has_left(hushgrad):
+    line = "finetune --data labels.jsonl --model bert --head-only --epsilon 4 --output out"
+    assert hushgrad(line)[0] == 0
+    shutil.copytree(
+        "out", "bare", ignore=shutil.ignore_patterns("privacy_report.*", "checkpoint", "finetune.json")
+    )
+    second = f"{line} --model bare --output next --dry-run"
+    least = float(re.search(r"Give more than ([\d.]+)\.", hushgrad(second)[2])[1])
+    assert "together with 1 earlier run" in hushgrad(f"{second} --epsilon {least + 1e-5}")[1]
+    # The first run's labels took 1e-6 of δ, and labels that are given take none.
+    assert "larger delta" in hushgrad(f"{second} --epsilon 8 --delta 1.1e-6")[2]
+    assert hushgrad(f"{second} --epsilon 8 --delta 1.1e-6 --labels good bad")[0] == 0
+
+
 def test_a_finished_model_is_never_trained_again_and_its_prompts_are_not_copied(
     hushgrad, monkeypatch, tmp_path
 ):

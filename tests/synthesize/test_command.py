@@ -287,9 +287,9 @@ def test_labelled_text_is_drawn_by_the_noised_counts_and_is_judged(hushgrad, run
 def test_the_least_epsilon_that_a_refusal_names_pays_for_the_counts_too(hushgrad, copy, line):
     write_csv("many.csv", patients(5000))
     second = f"{line} --earlier {copy} --dry-run --epsilon"
-    least = float(re.search(r"Give more than ([\d.]+)\.", hushgrad(f"{second} 4")[2])[1])
+    least = float(re.search(r"Give more than ([\d.]+)\.", hushgrad(f"{second} 1")[2])[1])
     assert least < 5
-    status, _, error = hushgrad(f"{second} {least + 0.01}")
+    status, _, error = hushgrad(f"{second} {least + 1e-5}")
     assert status == 0, error
 
 

@@ -13,7 +13,7 @@ from hushgrad._cli.finetune.settings import CENTRE_SHARE, HEAD_SHARE, HeadStage,
 from hushgrad._cli.finetune.tasks import Pooled, Regression, Task
 from hushgrad._cli.jobs import Choice, whole_noise
 from hushgrad._core.errors import SettingError
-from hushgrad._privacy.mechanisms import Keys, one_row_each
+from hushgrad._privacy.mechanisms import EarlierRun, Keys, one_row_each
 
 
 def given_labels(options: Options, kind: type[Task]) -> list[str]:
@@ -67,6 +67,7 @@ def draw(
     given: list[str],
     counts: Counter[str] | None,
     trained: Any,
+    inherited: Sequence[EarlierRun],
     stage: HeadStage,
     keys: Keys | None,
 ) -> dict[str, Any]:
@@ -74,16 +75,17 @@ def draw(
 
     Args:
         trained: the model's configuration, if it has a trained head.
+        inherited: the runs that the model's weights hold.
         stage: what the options or the model have decided, if anything.
     """
-    choice = Choice.drawn(options, size, given, counts, keys, model=options.model, fewest=kind.fewest_labels)
+    choice = Choice.drawn(options, size, given, counts, keys, inherited=inherited, fewest=kind.fewest_labels)
     labels = kind.labels_from(choice.labels)
     if trained and kind.fewest_labels:
         labels = _in_order_of_head(labels, trained, may_add=not given)
     if not issubclass(kind, Pooled):
         stage = None
     elif selection := choice.selection:
-        noise = whole_noise(options, choice.size, options.model)
+        noise = whole_noise(options, choice.size, inherited, selects=counts is not None)
         if not stage:
             rows = choice.size // len(labels)
             if counts:

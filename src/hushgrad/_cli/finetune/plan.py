@@ -13,6 +13,7 @@ from hushgrad._cli.finetune.settings import HEAD_STEPS, LORA_RANK, HeadStage, Op
 from hushgrad._cli.finetune.tasks import Classification, Encoded, Images, Pooled, Task
 from hushgrad._cli.jobs import Choice, Job, Processes, drawn_once, some
 from hushgrad._core.errors import SettingError
+from hushgrad._storage.report import runs_behind
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,9 @@ class Plan:
             counts = counts if options.is_private else held
         asked = _asked_stage(options, train, model) if issubclass(kind, Pooled) else None
         trained = model.config if models.has_head(model.config, kind.auto_model) else None
-        draw = partial(labels.draw, options, kind, size, given, counts, trained, asked)
+        draw = partial(
+            labels.draw, options, kind, size, given, counts, trained, runs_behind(model.config), asked
+        )
         stored = drawn_once(draw, folder, options, processes.ranks, options.model)
         choice, stage = Choice.restored(stored), stored["head"]
         # Where the options differ from those of a stored run, `identity` shows it.

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,9 +13,9 @@ from hushgrad._cli.jobs.folder import Folder
 from hushgrad._core.errors import SettingError, check_count
 from hushgrad._distributed import Ranks
 from hushgrad._privacy.accounting import least_noise
-from hushgrad._privacy.mechanisms import Keys, Selection, make_plan, new_secret
+from hushgrad._privacy.mechanisms import EarlierRun, Keys, Selection, make_plan, new_secret
 from hushgrad._storage.checkpoint import restored_selection, stored_selection
-from hushgrad._storage.report import read_earlier, runs_in_folder
+from hushgrad._storage.report import read_earlier
 from hushgrad._training import plan_after
 
 
@@ -36,7 +36,7 @@ class Choice:
         counts: Counter[str] | None,
         keys: Keys | None,
         *,
-        model: str | None = None,
+        inherited: Sequence[EarlierRun] = (),
         fewest: int = 2,
     ) -> "Choice":
         """Noise the size, and select the labels from any `counts`. A dry run has no `keys`, and so draws no noise."""
@@ -46,13 +46,15 @@ class Choice:
         size = selection.noised_size(size, keys) if keys else max(size, selection.least_size)
         if counts is None:
             return cls(size, given, selection)
-        selection = selection.with_labels(whole_noise(options, size, model), options.delta_for(size), size)
+        whole = whole_noise(options, size, inherited, selects=True)
+        selection = selection.with_labels(whole, options.delta_for(size), size)
         passing = sorted(label for label, count in counts.items() if count > selection.threshold)
         if len(labels := selection.labels(counts, keys) if keys else passing) < fewest:
             raise SettingError(
                 f"Too few labels are common enough to be published privately: at this epsilon each needs more than "
                 f"about {selection.threshold:.0f} {'people' if options.person_column else 'rows'}. "
-                "If the names are known without the data, give them with --labels. "
+                f"{'That is more because of the earlier runs. ' * bool(options.earlier or inherited)}"
+                "If the names are known without the data, give them with --labels; or else give a larger --epsilon. "
                 "Do not just try again: each draw spends a little epsilon."
             )
         return cls(size, labels, selection)
@@ -69,12 +71,14 @@ class Choice:
         )
 
 
-def whole_noise(options: JobOptions, size: int, model: str | None = None) -> float:
-    """The noise on one count that took all the budget that is left by --earlier and by the runs behind `model`.
+def whole_noise(
+    options: JobOptions, size: int, inherited: Sequence[EarlierRun] = (), *, selects: bool
+) -> float:
+    """The noise on one count that took all the budget that is left by --earlier and by the model's `inherited` runs.
 
-    A run without privacy has the settings of one at ε = 8.
+    A run that `selects` labels or a schema has less of δ. A run without privacy has the settings of one at ε = 8.
     """
-    given, inherited = read_earlier(options.earlier), runs_in_folder(model) if model else []
+    given = read_earlier(options.earlier)
     if not (options.is_private and (given or inherited)):
         return least_noise(options.epsilon if options.is_private else 8.0, options.delta_for(size), 1.0, 1)
     one_count = partial(
@@ -87,7 +91,7 @@ def whole_noise(options: JobOptions, size: int, model: str | None = None) -> flo
         delta=options.delta_for(size),
         noise_multiplier=None,
         rows_per_person=1 if options.person_column else None,
-        selection=Selection.at_most(options.epsilon, options.delta_for(size)),
+        selection=Selection.at_most(options.epsilon, options.delta_for(size), selects=selects),
     )
     plan, refusal = plan_after(one_count, given, inherited, options.other_data)
     if refusal:

@@ -33,7 +33,7 @@ def draw(options: Options, cells: Cells, keys: Keys | None) -> dict[str, Any]:
     _require_usable(options, len(cells.columns), left_out, "")
     units = one_row_each(zip(*cells.columns.values(), strict=True), cells.owners)
     choice, width = Choice.drawn(options, len(units), [], None, keys), len(cells.columns)
-    whole = whole_noise(options, choice.size)
+    whole = whole_noise(options, choice.size, selects=True)
     signal = choice.size / (whole * width)
     noise = delta = 0.0
     if choice.selection:
@@ -97,12 +97,9 @@ class Settings:
 
     @classmethod
     def of(cls, options: Options, size: int, width: int, stored_rate: float | None) -> "Settings":
-        """Fill in the defaults for a noised `size`, and `width` columns that were kept.
-
-        A resumed run keeps its `stored_rate`, since the earlier runs that it follows from may have gone on.
-        """
+        """Fill in the defaults for a noised `size`, and `width` columns that were kept. A resume has its rate."""
         batch_size = min(options.batch_size or min(max(size // 16, 256), 4096), size)
-        signal = size / (whole_noise(options, size) * width)
+        signal = size / (whole_noise(options, size, selects=True) * width)
         return cls(
             batch_size,
             options.epochs or _STEPS * batch_size / size,

@@ -19,7 +19,8 @@ from hushgrad._cli.synthesize import output, token_counts
 from hushgrad._cli.synthesize.options import Options
 from hushgrad._cli.synthesize.text_sampler import prompts_for, text_rows, try_drawing
 from hushgrad._core.errors import SettingError
-from hushgrad._privacy.mechanisms import Histograms, Keys, one_row_each
+from hushgrad._privacy.mechanisms import EarlierRun, Histograms, Keys, one_row_each
+from hushgrad._storage.report import runs_behind
 
 _TASK = "synthetic labelled text"
 _COUNT_SHARE = 0.4  # of σ⁻²
@@ -91,7 +92,7 @@ class TextPlan(Plan):
         people = [row["person"] for row in train.rows] if options.person_column else None
         units = one_row_each(rows, people)
         folder.check({"task": "labelled text"})
-        draw = partial(_draw, options, given, units, tokenizer, max_length)
+        draw = partial(_draw, options, given, units, tokenizer, max_length, runs_behind(model.config))
         drawn = drawn_once(draw, folder, options, processes.ranks, options.model)
         prompts, choice = prompts_for(drawn["label_counts"]), Choice.restored(drawn)
         if given and set(given) != set(prompts):
@@ -157,14 +158,15 @@ def _draw(
     units: list[tuple[str, str]],
     tokenizer: Any,
     max_length: int,
+    inherited: list[EarlierRun],
     keys: Keys | None,
 ) -> dict[str, Any]:
     """Release the size, the labels, and the counts of labels and of tokens. A unit gives one label and one text."""
     votes = Counter(label for label, _ in units)
-    choice = Choice.drawn(options, len(units), given, None if given else votes, keys, model=options.model)
+    choice = Choice.drawn(options, len(units), given, None if given else votes, keys, inherited=inherited)
     noise = 0.0
     if choice.selection:
-        noise = whole_noise(options, choice.size, options.model) / math.sqrt(_COUNT_SHARE)
+        noise = whole_noise(options, choice.size, inherited, selects=not given) / math.sqrt(_COUNT_SHARE)
         choice = replace(choice, selection=replace(choice.selection, head_noise=noise))
     budget = Histograms(noise, 0.0, keys, number=1)  # number 0 is that of the noise which selected the labels
     counts = budget.counts([votes[label] for label in choice.labels], _LABEL_SHARE)

@@ -153,17 +153,26 @@ def _check_earlier(plan: Plan) -> None:
         if run.unit != plan.unit:
             raise SettingError(
                 f"An earlier run's unit of privacy is one {run.unit}, and this run's is one {plan.unit}, so their ε "
-                "values do not add up. Train with the same unit: with PerPerson in both runs, or in neither."
+                "values do not add up. Train with the same unit: with PerPerson (--person-column) in both runs, or in "
+                "neither."
             )
     if not plan.earlier or (target := plan.target_epsilon) is None:
         return
-    # A selection's Gaussian releases take shares of what is left, however little that is, so they do not count here.
     *earlier, own = plan.spendings(Ledger())
-    least = [*earlier, own._replace(phases=(Phase(MOST_NOISE, 1.0, 1),))]
-    if (spent := total_bound(least, plan.delta).epsilon) >= _SPENT * target:
-        remedy = f"Give more than {round_up(spent / _SPENT)}." if math.isfinite(spent) else _NO_BUDGET
-        if sum(run.delta for run in least) >= plan.delta:
+
+    def spent_of(budget: float) -> float:
+        """A selection's pure ε is a share of the budget. Its Gaussian releases make do with whatever is left."""
+        least = Spending((Phase(MOST_NOISE, 1.0, 1),), own.epsilon * budget / target, own.delta)
+        return total_bound([*earlier, least], plan.delta).epsilon
+
+    if (spent := spent_of(target)) >= _SPENT * target:
+        if math.isfinite(spent):
+            ample = 1.1 * spent  # above the figure that is named, so that its share is allowed for
+            remedy = f"Give more than {round_up(spent_of(ample) / _SPENT)}."
+        elif sum(run.delta for run in (*earlier, own)) >= plan.delta:
             remedy = "Selecting their labels took all of that δ. Give a larger delta."
+        else:
+            remedy = _NO_BUDGET
         raise BudgetExhaustedError(
             f"Once another follows them, the earlier runs count as ε = {round_up(spent)} at δ = {plan.delta:g}, which "
             f"leaves nothing of epsilon={target:g}, the budget for all the runs together. {remedy}"

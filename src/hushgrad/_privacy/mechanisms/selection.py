@@ -43,10 +43,10 @@ class Selection:
         return Selection(_SIZE_SHARE * epsilon)
 
     @staticmethod
-    def at_most(epsilon: float, delta: float) -> "Selection":
+    def at_most(epsilon: float, delta: float, *, selects: bool) -> "Selection":
         """The most that a selection takes of ε and δ outright. Its Gaussian releases share the rest with the steps."""
         return Selection(
-            (_SIZE_SHARE + _LARGEST_COUNT_SHARE) * epsilon, label_delta=LABEL_DELTA_SHARE * delta
+            (_SIZE_SHARE + _LARGEST_COUNT_SHARE) * epsilon, label_delta=LABEL_DELTA_SHARE * delta * selects
         )
 
     def with_labels(self, whole: float, delta: float, noised_size: int) -> "Selection":
