@@ -267,6 +267,18 @@ def test_a_run_after_a_model_without_its_report_shares_what_that_has_left(hushgr
     assert hushgrad(f"{second} --epsilon 8 --delta 1.1e-6 --labels good bad")[0] == 0
 
 
+def test_a_refusal_of_rare_labels_blames_only_the_earlier_runs_that_count(hushgrad):
+    assert hushgrad(f"{LABELS} --head-only --epsilon 1 --labels good bad")[0] == 0
+    write("labels.jsonl", [FORMS["labels"](*said) for said in SAID[:12]])
+    second = "finetune --data labels.jsonl --head-only --epsilon 2 --output next --dry-run --model"
+    thresholds = []
+    for model in ("bert", "out --other-data", "out", "bert --earlier out --other-data"):
+        error = hushgrad(f"{second} {model}")[2]
+        thresholds.append(int(re.search(r"more than about (\d+) rows", error)[1]))
+        assert ("earlier runs" in error) == (thresholds[-1] > thresholds[0])
+    assert thresholds[0] == thresholds[1] < thresholds[2] == thresholds[3]
+
+
 def test_a_finished_model_is_never_trained_again_and_its_prompts_are_not_copied(
     hushgrad, monkeypatch, tmp_path
 ):

@@ -75,7 +75,7 @@ def draw(
 
     Args:
         trained: the model's configuration, if it has a trained head.
-        inherited: the runs that the model's weights hold.
+        inherited: the runs in the model's weights that count towards ε.
         stage: what the options or the model have decided, if anything.
     """
     choice = Choice.drawn(options, size, given, counts, keys, inherited=inherited, fewest=kind.fewest_labels)

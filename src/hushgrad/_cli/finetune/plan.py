@@ -11,9 +11,8 @@ from hushgrad._cli.files.targets import as_number
 from hushgrad._cli.finetune import frozen, labels, models, output, pooling
 from hushgrad._cli.finetune.settings import HEAD_STEPS, LORA_RANK, HeadStage, Options, Settings, settle
 from hushgrad._cli.finetune.tasks import Classification, Encoded, Images, Pooled, Task
-from hushgrad._cli.jobs import Choice, Job, Processes, drawn_once, some
+from hushgrad._cli.jobs import Choice, Job, Processes, drawn_once, inherited_runs, some
 from hushgrad._core.errors import SettingError
-from hushgrad._storage.report import runs_behind
 
 
 @dataclass(frozen=True)
@@ -44,9 +43,8 @@ class Plan:
             counts = counts if options.is_private else held
         asked = _asked_stage(options, train, model) if issubclass(kind, Pooled) else None
         trained = model.config if models.has_head(model.config, kind.auto_model) else None
-        draw = partial(
-            labels.draw, options, kind, size, given, counts, trained, runs_behind(model.config), asked
-        )
+        inherited = inherited_runs(options, model.config)
+        draw = partial(labels.draw, options, kind, size, given, counts, trained, inherited, asked)
         stored = drawn_once(draw, folder, options, processes.ranks, options.model)
         choice, stage = Choice.restored(stored), stored["head"]
         # Where the options differ from those of a stored run, `identity` shows it.

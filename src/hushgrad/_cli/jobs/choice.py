@@ -15,7 +15,7 @@ from hushgrad._distributed import Ranks
 from hushgrad._privacy.accounting import least_noise
 from hushgrad._privacy.mechanisms import EarlierRun, Keys, Selection, make_plan, new_secret
 from hushgrad._storage.checkpoint import restored_selection, stored_selection
-from hushgrad._storage.report import read_earlier
+from hushgrad._storage.report import read_earlier, runs_behind
 from hushgrad._training import plan_after
 
 
@@ -71,6 +71,11 @@ class Choice:
         )
 
 
+def inherited_runs(options: JobOptions, config: Any) -> list[EarlierRun]:
+    """The runs in the weights of the model with this `config`, unless they were on other data."""
+    return [] if options.other_data else runs_behind(config)
+
+
 def whole_noise(
     options: JobOptions, size: int, inherited: Sequence[EarlierRun] = (), *, selects: bool
 ) -> float:
@@ -93,7 +98,7 @@ def whole_noise(
         rows_per_person=1 if options.person_column else None,
         selection=Selection.at_most(options.epsilon, options.delta_for(size), selects=selects),
     )
-    plan, refusal = plan_after(one_count, given, inherited, options.other_data)
+    plan, refusal = plan_after(one_count, given, inherited, other_data=False)
     if refusal:
         raise refusal
     return plan.noise_multiplier

@@ -14,13 +14,12 @@ from hushgrad._cli.finetune.plan import Plan, model_name
 from hushgrad._cli.finetune.run import ModelRun, Setup
 from hushgrad._cli.finetune.settings import settle
 from hushgrad._cli.finetune.tasks import Classification, Encoded, Task
-from hushgrad._cli.jobs import Choice, Job, Processes, drawn_once, joined, some, whole_noise
+from hushgrad._cli.jobs import Choice, Job, Processes, drawn_once, inherited_runs, joined, some, whole_noise
 from hushgrad._cli.synthesize import output, token_counts
 from hushgrad._cli.synthesize.options import Options
 from hushgrad._cli.synthesize.text_sampler import prompts_for, text_rows, try_drawing
 from hushgrad._core.errors import SettingError
 from hushgrad._privacy.mechanisms import EarlierRun, Histograms, Keys, one_row_each
-from hushgrad._storage.report import runs_behind
 
 _TASK = "synthetic labelled text"
 _COUNT_SHARE = 0.4  # of σ⁻²
@@ -92,7 +91,8 @@ class TextPlan(Plan):
         people = [row["person"] for row in train.rows] if options.person_column else None
         units = one_row_each(rows, people)
         folder.check({"task": "labelled text"})
-        draw = partial(_draw, options, given, units, tokenizer, max_length, runs_behind(model.config))
+        inherited = inherited_runs(options, model.config)
+        draw = partial(_draw, options, given, units, tokenizer, max_length, inherited)
         drawn = drawn_once(draw, folder, options, processes.ranks, options.model)
         prompts, choice = prompts_for(drawn["label_counts"]), Choice.restored(drawn)
         if given and set(given) != set(prompts):
