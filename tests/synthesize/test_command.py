@@ -151,6 +151,21 @@ def test_a_stopped_run_resumes_with_its_schema_to_the_same_rows(hushgrad, monkey
     )
 
 
+def test_a_resume_after_its_earlier_run_has_gone_on_is_told_a_way_that_works(hushgrad, monkeypatch):
+    first = f"{QUICK} --epsilon 6 --output first"
+    second = f"{QUICK} --epsilon 12 --earlier first"
+    with monkeypatch.context() as patch:
+        patch.setattr(JobTrainer, "should_stop", lambda self: self.steps_taken == 2)
+        for line in (first, second):
+            with pytest.raises(SystemExit):
+                hushgrad(line)
+    assert hushgrad(first)[0] == 0
+    status, _, error = hushgrad(second)
+    assert status == 2 and "has gone on" in error and "a new --output" in error, error
+    assert hushgrad(f"{second} out --output next --epsilon 20")[0] == 0
+    assert len(json.loads(Path("next/privacy_report.json").read_bytes())["earlier"]) == 2
+
+
 def test_a_run_is_not_relabelled_as_one_for_other_people(hushgrad):
     line = f"{QUICK} --columns age ill"
     assert hushgrad(f"{line} --person-column id")[0] == 0

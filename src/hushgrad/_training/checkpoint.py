@@ -151,8 +151,9 @@ def _require_plan(saved: Manifest, plan: Plan, clipping: dict[str, Any], given: 
         )
     if not all(any(_is_same(run, other) for other in saved.plan.earlier) for run in given):
         raise CheckpointError(
-            "This trainer counts other earlier runs than the checkpoint does. Give earlier= as in the saved run. To "
-            "count them all, give the checkpoint as earlier= too."
+            "This trainer counts other earlier runs than the checkpoint does, or one of them has gone on since. Give "
+            "earlier= as in the saved run. To count them all, give the checkpoint as earlier= too; or, to a command, "
+            "add its folder to --earlier and give a new --output."
         )
 
 

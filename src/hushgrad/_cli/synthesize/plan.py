@@ -97,7 +97,10 @@ class Settings:
 
     @classmethod
     def of(cls, options: Options, size: int, width: int, stored_rate: float | None) -> "Settings":
-        """Fill in the defaults for a noised `size`, and `width` columns that were kept. A resume has its rate."""
+        """Fill in the defaults for a noised `size`, and `width` columns that were kept.
+
+        A resume keeps its `stored_rate`, so that an earlier run which has gone on is not taken for a changed option.
+        """
         batch_size = min(options.batch_size or min(max(size // 16, 256), 4096), size)
         signal = size / (whole_noise(options, size, selects=True) * width)
         return cls(
